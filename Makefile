@@ -1,0 +1,37 @@
+# Every target sets up .venv first. TFF needs Python 3.11.
+PYTHON ?= python3.11
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: setup demo test test-slow lint protos lock
+
+setup: $(READY)
+
+# --no-deps, because the lock overrides pins of TFF that can no longer be met.
+$(READY): requirements.txt
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
+		--requirements requirements.txt --editable .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+
+test-slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: $(READY)
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedbeam/protos/*.proto
+
+lock: $(READY)
+	$(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --all-extras \
+		--override lock/overrides.txt --output-file requirements.txt setup.py lock/development.txt

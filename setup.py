@@ -1,0 +1,36 @@
+"""Packs the top-level folders as parts of the one `fedbeam` package."""
+
+from setuptools import find_packages, setup
+
+MAPPED = {f"fedbeam.{folder}": folder for folder in ("pipelines", "protos", "transforms")}
+
+setup(
+    packages=sorted({*find_packages(include=["fedbeam", "fedbeam.*"]), *MAPPED}),
+    package_dir=MAPPED,
+    package_data={"": ["py.typed", "*.proto", "*.pyi", "*.html"]},
+    python_requires=">=3.11",
+    # Ranges for the runtime alone. requirements.txt locks a whole environment, with TFF.
+    install_requires=[
+        "aiohttp>=3.9",
+        "apache-beam>=2.72",
+        "cramjam>=2.8",
+        "fastcrc>=0.5",
+        "fsspec>=2025.3",
+        "gcsfs>=2025.3",
+        "isal>=1.7",
+        "jinja2>=3.1",
+        "matplotlib>=3.8",
+        "numpy>=1.25",
+        "protobuf>=4.25",
+        "safetensors>=0.4",
+        "tenacity>=8.2",
+        "tensorboardX>=2.6",
+        "tensorflow>=2.14",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "dask": ["apache-beam[dask]"],
+        "dataflow": ["apache-beam[gcp]"],
+        "s3": ["s3fs>=2025.3"],
+    },
+)
