@@ -20,6 +20,7 @@ setup(
         "isal>=1.7",
         "jinja2>=3.1",
         "matplotlib>=3.8",
+        "msgspec>=0.18",
         "numpy>=1.25",
         "protobuf>=4.25",
         "safetensors>=0.4",

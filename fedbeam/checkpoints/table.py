@@ -1,0 +1,171 @@
+"""The LevelDB table that holds a checkpoint: blocks of entries, an index and a footer."""
+
+import dataclasses
+import os
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+
+from fastcrc.crc32 import iscsi as crc32c
+
+from fedbeam.checkpoints.wire import Buffer, malformed, read_varint, varint
+from fedbeam.errors import CheckpointError
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+FOOTER_BYTES = 48
+_TRAILER_BYTES = 5
+_PLAIN, _SNAPPY = 0, 1
+_BLOCK_BYTES = 256 << 10
+_RESTART_INTERVAL = 16
+# An index this large would describe terabytes.
+_MAX_INDEX_BYTES = 64 << 20
+
+Entry = tuple[bytes, Sequence[Buffer]]
+"""A key, and its value in parts."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Where a block's content lies. A compression byte and a CRC follow it."""
+
+    start: int
+    stop: int
+
+    def encode(self) -> bytes:
+        return varint(self.start) + varint(self.stop - self.start)
+
+
+def mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def find_blocks(data: memoryview) -> list[Block]:
+    """Returns the data blocks, whose own CRCs are the only bytes of the file left unchecked."""
+    footer = len(data) - FOOTER_BYTES
+    metaindex, at = _read_handle(data, footer, len(data))
+    index, _ = _read_handle(data, at, len(data))
+    if data[footer:] != _footer(metaindex, index):
+        raise malformed("its footer is damaged")
+    _require_adjacent([metaindex, index], metaindex.start, footer)
+    _read_block(data, metaindex, _MAX_INDEX_BYTES)
+    entries = _read_block(data, index, _MAX_INDEX_BYTES)
+    values = read_values(entries, Block(0, len(entries)))
+    blocks = [_read_handle(entries, start, stop)[0] for start, stop in values]
+    _require_adjacent(blocks, 0, metaindex.start)
+    return blocks
+
+
+def read_values(data: memoryview, block: Block) -> Iterator[tuple[int, int]]:
+    """Yields where each entry's value lies. Values name themselves, so keys are skipped."""
+    restarts = int.from_bytes(data[max(block.stop - 4, 0) : block.stop], "little")
+    at, stop = block.start, block.stop - 4 * (restarts + 1)
+    while at < stop:
+        _, at = read_varint(data, at, stop)
+        key_bytes, at = read_varint(data, at, stop)
+        value_bytes, at = read_varint(data, at, stop)
+        at += key_bytes + value_bytes
+        if at <= stop:
+            yield at - value_bytes, at
+    if at != stop:
+        raise malformed("an entry overruns its block")
+
+
+def is_compressed(data: memoryview, blocks: Iterable[Block]) -> bool:
+    return any(data[block.stop] != _PLAIN for block in blocks)
+
+
+def decompress(data: memoryview, blocks: Iterable[Block], limit: int) -> bytes:
+    """Returns the same table with plain blocks, which together hold at most `limit` bytes."""
+    contents: list[Entry] = []
+    for block in blocks:
+        content = _read_block(data, block, limit)
+        limit -= len(content)
+        contents.append((b"", [content]))
+    return _join_blocks(contents)
+
+
+def write(entries: Iterable[Entry]) -> bytes:
+    """Makes a table of entries, which come in the order of their keys."""
+    blocks: list[Entry] = []
+    pending: list[Entry] = []
+    size = 0
+    for key, value in entries:
+        if size >= _BLOCK_BYTES:
+            blocks.append((pending[-1][0], _block_content(pending, _RESTART_INTERVAL)))
+            pending, size = [], 0
+        pending.append((key, value))
+        size += sum(map(len, value))
+    blocks.append((pending[-1][0], _block_content(pending, _RESTART_INTERVAL)))
+    return _join_blocks(blocks)
+
+
+def _read_handle(data: memoryview, at: int, stop: int) -> tuple[Block, int]:
+    start, at = read_varint(data, at, stop)
+    size, at = read_varint(data, at, stop)
+    return Block(start, start + size), at
+
+
+def _require_adjacent(blocks: Sequence[Block], start: int, stop: int) -> None:
+    starts = [*(block.start for block in blocks), stop]
+    if starts != [start, *(block.stop + _TRAILER_BYTES for block in blocks)]:
+        raise malformed("its blocks do not fill the file")
+
+
+def _read_block(data: memoryview, block: Block, limit: int) -> memoryview:
+    compression, crc = struct.unpack_from("<BI", data, block.stop)
+    if mask(crc32c(data[block.start : block.stop + 1])) != crc:
+        raise CheckpointError("damaged checkpoint: a block fails its CRC")
+    content = data[block.start : block.stop]
+    if compression == _PLAIN:
+        return content
+    if compression != _SNAPPY:
+        raise malformed("a block has an unknown compression")
+    import cramjam  # TensorFlow never compresses, so this is rarely worth its import time.
+
+    size, _ = read_varint(content, 0, len(content))
+    # Snappy cannot expand data more than 22 times, whatever its header claims.
+    if size > min(limit, 32 * len(content)):
+        raise CheckpointError("too large: a Snappy block expands past the limit")
+    try:
+        return memoryview(bytes(cramjam.snappy.decompress_raw(content)))
+    except cramjam.DecompressionError:
+        raise malformed("a Snappy block is damaged") from None
+
+
+def _block_content(entries: Sequence[Entry], restart_interval: int) -> list[Buffer]:
+    parts: list[Buffer] = []
+    restarts, size, last_key = [], 0, b""
+    for position, (key, value) in enumerate(entries):
+        if position % restart_interval == 0:
+            restarts.append(size)
+            last_key = b""
+        shared, value_bytes = len(os.path.commonprefix([key, last_key])), sum(map(len, value))
+        head = varint(shared) + varint(len(key) - shared) + varint(value_bytes) + key[shared:]
+        parts += [head, *value]
+        size += len(head) + value_bytes
+        last_key = key
+    restarts = restarts or [0]
+    return [*parts, struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))]
+
+
+def _join_blocks(blocks: Sequence[Entry]) -> bytes:
+    """Lays out blocks, each given with its last key, and adds the index and footer."""
+    parts: list[Buffer] = []
+    size = 0
+
+    def append(content: Sequence[Buffer]) -> Block:
+        nonlocal size
+        crc = 0
+        for part in (*content, bytes([_PLAIN])):
+            crc = crc32c(part, crc)
+        block = Block(size, size + sum(map(len, content)))
+        parts.extend([*content, struct.pack("<BI", _PLAIN, mask(crc))])
+        size = block.stop + _TRAILER_BYTES
+        return block
+
+    handles = [(key, [append(content).encode()]) for key, content in blocks]
+    footer = _footer(append(_block_content([], 1)), append(_block_content(handles, 1)))
+    return b"".join([*parts, footer])
+
+
+def _footer(metaindex: Block, index: Block) -> bytes:
+    return (metaindex.encode() + index.encode()).ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC

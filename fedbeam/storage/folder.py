@@ -1,0 +1,156 @@
+"""A folder in any storage that fsspec opens."""
+
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+import fsspec
+
+from fedbeam.storage.retries import retried
+
+Listing = dict[str, int | None]
+"""Paths below a folder, with their sizes where listing them gives those at no cost."""
+
+_MAX_REQUESTS = 64
+_READ_AHEAD_BYTES = 64 << 20
+_VERSION_FIELDS = ("size", "generation", "ETag", "mtime", "created")
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """A picklable description, made by `open_folder`. Paths are relative to it, joined by `/`.
+
+    No reader ever sees a half-written file. Failures are retried, then raise `StorageError`.
+    """
+
+    url: str
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+
+    is_local: ClassVar[bool] = False
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, path: str) -> Self:
+        return dataclasses.replace(self, url=self.locate(path))
+
+    def locate(self, path: str) -> str:
+        return f"{self.url.removesuffix('/')}/{path}" if path else self.url
+
+    def relative_path(self, other: "Folder") -> str | None:
+        """The path of `other` within this folder, if it lies there."""
+        inside = f"{other.url}/".startswith(f"{self.url}/")
+        return other.url[len(self.url) + 1 :] if inside else None
+
+    @retried
+    def exists(self, path: str) -> bool:
+        # fsspec's own `exists` takes any failure for a no.
+        try:
+            self._fs.info(self._key(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    @retried
+    def read(self, path: str) -> bytes:
+        return self._fs.cat_file(self._key(path))
+
+    def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
+        """Yields each file in order, valid until the next; `None` for one over `limit` bytes."""
+
+        def read(path: str) -> bytes | None:
+            return None if (files[path] or 0) > limit else self.read(path)
+
+        reads: collections.deque[tuple[concurrent.futures.Future, int]] = collections.deque()
+        ahead = 0
+        pool = concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS)
+        try:
+            for path, listed_size in files.items():
+                size = min(limit if listed_size is None else listed_size, limit)
+                while reads and (ahead + size > _READ_AHEAD_BYTES or len(reads) > 8 * _MAX_REQUESTS):
+                    ahead -= reads[0][1]
+                    yield reads.popleft()[0].result()
+                reads.append((pool.submit(read, path), size))
+                ahead += size
+            while reads:
+                yield reads.popleft()[0].result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @retried
+    def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
+        """Replaces any file at `path`. One that need not outlast a power cut is not `durable`."""
+        self._fs.pipe_file(self._key(path), data)
+
+    def write_all(self, files: Mapping[str, bytes]) -> None:
+        with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
+            list(pool.map(self.write, files, files.values()))
+
+    @retried
+    def create(self, path: str, data: bytes, *, via: str | None = None) -> bool:
+        """Writes a file unless there is one, and says whether `path` now holds `data`.
+
+        Where the backend needs a temporary file, that lies in the folder `via`.
+        """
+        try:
+            self._create(path, data, via)
+        except FileExistsError:
+            # After a lost reply, the file in the way is our own.
+            return self.read(path) == data
+        return True
+
+    @retried
+    def list(self, path: str = "") -> Listing:
+        """Every file below `path`, at any depth, in no set order."""
+        return {name: info["size"] for name, info in self._find(path).items()}
+
+    @retried
+    def versions(self, path: str = "") -> dict[str, tuple[Any, ...]]:
+        """Every file below `path`, with its size and then marks that change when it does."""
+        return {name: tuple(map(info.get, _VERSION_FIELDS)) for name, info in self._find(path).items()}
+
+    @retried
+    def children(self, path: str = "") -> set[str]:
+        """The names of the files and folders directly in `path`."""
+        try:
+            names = self._fs.ls(self._key(path), detail=False)
+        except FileNotFoundError:
+            return set()
+        prefix = f"{self._key(path)}/"
+        return {name.removeprefix(prefix).strip("/") for name in names if prefix in name} - {""}
+
+    @retried
+    def delete(self, path: str, names: Iterable[str] | None = None) -> None:
+        """Deletes the files `names` below `path`; by default, all that is there."""
+
+        def remove(name: str) -> None:
+            # Not `rm`, which takes a name for a glob.
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.rm_file(f"{self._key(path)}/{name}")
+
+        with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
+            list(pool.map(remove, self._find(path) if names is None else names))
+
+    @property
+    def _fs(self) -> fsspec.AbstractFileSystem:
+        # fsspec keeps one instance for each process and set of options. A listing cache would hide
+        # what other processes write.
+        protocol = fsspec.core.split_protocol(self.url)[0]
+        return fsspec.filesystem(protocol or "file", **{**self.options, "use_listings_cache": False})
+
+    def _key(self, path: str) -> str:
+        return f"{self._fs._strip_protocol(self.url).rstrip('/')}/{path}".removesuffix("/")
+
+    def _find(self, path: str) -> dict[str, dict[str, Any]]:
+        prefix = f"{self._key(path)}/"
+        try:
+            found = self._fs.find(self._key(path), detail=True)
+        except FileNotFoundError:
+            return {}
+        return {name[len(prefix) :]: info for name, info in found.items() if name.startswith(prefix)}
+
+    def _create(self, path: str, data: bytes, via: str | None) -> None:
+        self._fs.pipe_file(self._key(path), data, mode="create")

@@ -1,0 +1,141 @@
+"""Local disk, where fsspec's writes are not atomic and its reads and listings are slow."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+from fedbeam.storage.folder import Folder, Listing
+from fedbeam.storage.retries import retried
+
+_FIRST_BUFFER_BYTES = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalFolder(Folder):
+    """`url` is an absolute path. What is written below `private` is for its owner alone."""
+
+    private: str | None = dataclasses.field(default=None, compare=False)
+
+    is_local: ClassVar[bool] = True
+
+    def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
+        # One buffer for all files stays in the processor's cache, and costs no page faults.
+        buffer = memoryview(bytearray(min(_FIRST_BUFFER_BYTES, limit + 1)))
+        for path in files:
+            size = self._read_into(path, buffer)
+            while len(buffer) <= size <= limit:
+                buffer = memoryview(bytearray(min(size + size // 16 + 1, limit + 1)))
+                size = self._read_into(path, buffer)
+            yield buffer[:size] if size <= limit else None
+
+    @retried
+    def _read_into(self, path: str, buffer: memoryview) -> int:
+        """Returns the file's size, which is at least the buffer's if it did not fit."""
+        file = os.open(f"{self.url}/{path}", os.O_RDONLY)
+        try:
+            size = 0
+            while count := os.readv(file, [buffer[size:]]):
+                size += count
+            return size if size < len(buffer) else max(size, os.fstat(file).st_size)
+        finally:
+            os.close(file)
+
+    @retried
+    def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
+        with self._staged(path, data, None, durable) as temporary:
+            os.replace(temporary, self.locate(path))
+
+    def _create(self, path: str, data: bytes, via: str | None) -> None:
+        with self._staged(path, data, via, durable=True) as temporary:
+            os.link(temporary, self.locate(path))
+
+    @retried
+    def list(self, path: str = "") -> Listing:
+        return dict.fromkeys(_walk(self.locate(path), "", set()))
+
+    @retried
+    def delete(self, path: str, names: Iterable[str] | None = None) -> None:
+        for target in [path] if names is None else [f"{path}/{name}" for name in names]:
+            target = self.locate(target)
+            # A link may lead out of this folder, and what lies there is not ours to delete.
+            parent = os.path.realpath(os.path.dirname(target))
+            if not f"{parent}/".startswith(f"{os.path.realpath(self.url)}/"):
+                continue
+            if os.path.isdir(target) and not os.path.islink(target):
+                shutil.rmtree(target, onerror=_raise_unless_raced)
+            else:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(target)
+
+    def _find(self, path: str) -> dict[str, dict[str, Any]]:
+        found = {}
+        for name in self.list(path):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(f"{self.locate(path)}/{name}")
+                found[name] = {"size": status.st_size, "mtime": status.st_mtime_ns}
+        return found
+
+    @contextlib.contextmanager
+    def _staged(self, path: str, data: bytes, via: str | None, durable: bool) -> Iterator[str]:
+        """Yields a temporary file that holds `data`, for the caller to put in place."""
+        parent = os.path.dirname(self.locate(path))
+        waiting_room = parent if via is None else self.locate(via)
+        temporary = f"{waiting_room}/.{secrets.token_hex(8)}.tmp"
+        mode = 0o600 if self._is_private(parent) else 0o666
+        try:
+            for folder in {parent, waiting_room}:
+                self._make_folder(folder, durable)
+            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield temporary
+            if durable:
+                _sync_folder(parent)
+        finally:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(temporary)
+
+    def _make_folder(self, folder: str, durable: bool) -> None:
+        if os.path.isdir(folder):
+            return
+        self._make_folder(os.path.dirname(folder), durable)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder, 0o700 if self._is_private(folder) else 0o777)
+        if durable:
+            _sync_folder(os.path.dirname(folder))
+
+    def _is_private(self, folder: str) -> bool:
+        return self.private is not None and f"{folder}/".startswith(f"{self.private}/")
+
+
+def _walk(folder: str, prefix: str, above: set[str]) -> list[str]:
+    """Follows links, except back into a folder `above`. Pipes and devices are no files."""
+    real = os.path.realpath(folder)
+    names: list[str] = []
+    if real not in above:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(real) as found:
+            for entry in found:
+                if entry.is_file():
+                    names.append(prefix + entry.name)
+                elif entry.is_dir():
+                    names += _walk(entry.path, f"{prefix}{entry.name}/", {*above, real})
+    return names
+
+
+def _sync_folder(folder: str) -> None:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def _raise_unless_raced(_function: object, _path: str, failure: tuple[Any, ...]) -> None:
+    if not isinstance(failure[1], FileNotFoundError):
+        raise failure[1]

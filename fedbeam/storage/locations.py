@@ -1,0 +1,44 @@
+"""Turns what a user types into a folder or a file's bytes."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+
+from fedbeam.errors import UsageError
+from fedbeam.storage.folder import Folder
+from fedbeam.storage.local import LocalFolder
+
+Location = str | os.PathLike[str] | Folder
+"""A local path, or any URL that fsspec opens."""
+
+StorageOptions = Mapping[str, Any] | None
+"""Arguments for fsspec's file system, such as credentials."""
+
+
+def open_folder(
+    location: Location, options: StorageOptions = None, *, private: str | None = None
+) -> Folder:
+    """Touches no storage. On local disk, files below the path `private` are for their owner."""
+    if isinstance(location, Folder):
+        location, options = location.url, options or location.options
+    url = os.fspath(location)
+    if not url:
+        raise UsageError("A path is empty. Give a local path or a URL such as gs://bucket/task.")
+    protocol, path = fsspec.core.split_protocol(url)
+    if protocol in (None, "file", "local"):
+        root = os.path.realpath(os.path.expanduser(path))
+        return LocalFolder(root, options or {}, private and f"{root}/{private}")
+    try:
+        backend = fsspec.get_filesystem_class(protocol)
+    except (ValueError, ImportError) as error:
+        raise UsageError(f"Cannot open {protocol}:// URLs: {error}.") from None
+    # A URL may hold a password, and one folder should have one name however it was spelt.
+    options = {**backend._get_kwargs_from_urls(url), **(options or {})}
+    protocol = {"gcs": "gs", "s3a": "s3"}.get(protocol, protocol)
+    return Folder(f"{protocol}://{backend._strip_protocol(url).rstrip('/')}", options)
+
+
+def read_file(location: Location, options: StorageOptions = None) -> bytes:
+    return open_folder(location, options).read("")
