@@ -19,6 +19,7 @@ setup(
         "gcsfs>=2025.3",
         "isal>=1.7",
         "jinja2>=3.1",
+        "lazy-loader>=0.4",
         "matplotlib>=3.8",
         "msgspec>=0.18",
         "numpy>=1.25",

@@ -45,3 +45,11 @@ class NotReadyError(FedbeamError):
     """The round needs more good uploads."""
 
     exit_status = 75
+
+
+class GraphError(FedbeamError):
+    """One of the plan's graphs raised. Whoever ran it knows whose fault that is."""
+
+
+class JobError(FedbeamError):
+    """A Beam job failed for a reason that is not ours."""

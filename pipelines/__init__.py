@@ -1,0 +1,1 @@
+"""Whole jobs, one for each verb. `fedbeam` exports them."""

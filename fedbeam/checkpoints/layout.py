@@ -143,7 +143,7 @@ def _find(data: memoryview, message: slice, number: int) -> slice:
 
 def _gaps(spans: Iterable[slice], size: int) -> Iterator[slice]:
     at = 0
-    for span in sorted(spans):
+    for span in sorted(spans, key=lambda span: (span.start, span.stop)):
         yield slice(at, span.start)
         at = span.stop
     yield slice(at, size)

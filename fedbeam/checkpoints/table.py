@@ -1,7 +1,8 @@
 """The LevelDB table that holds a checkpoint: blocks of entries, an index and a footer."""
 
 import dataclasses
-import os
+import itertools
+import operator
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -138,7 +139,8 @@ def _block_content(entries: Sequence[Entry], restart_interval: int) -> list[Buff
         if position % restart_interval == 0:
             restarts.append(size)
             last_key = b""
-        shared, value_bytes = len(os.path.commonprefix([key, last_key])), sum(map(len, value))
+        shared = sum(itertools.takewhile(bool, map(operator.eq, key, last_key)))
+        value_bytes = sum(map(len, value))
         head = varint(shared) + varint(len(key) - shared) + varint(value_bytes) + key[shared:]
         parts += [head, *value]
         size += len(head) + value_bytes

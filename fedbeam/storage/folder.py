@@ -70,7 +70,9 @@ class Folder:
         try:
             for path, listed_size in files.items():
                 size = min(limit if listed_size is None else listed_size, limit)
-                while reads and (ahead + size > _READ_AHEAD_BYTES or len(reads) > 8 * _MAX_REQUESTS):
+                while reads and (
+                    ahead + size > _READ_AHEAD_BYTES or len(reads) > 8 * _MAX_REQUESTS
+                ):
                     ahead -= reads[0][1]
                     yield reads.popleft()[0].result()
                 reads.append((pool.submit(read, path), size))
@@ -110,7 +112,9 @@ class Folder:
     @retried
     def versions(self, path: str = "") -> dict[str, tuple[Any, ...]]:
         """Every file below `path`, with its size and then marks that change when it does."""
-        return {name: tuple(map(info.get, _VERSION_FIELDS)) for name, info in self._find(path).items()}
+        return {
+            name: tuple(map(info.get, _VERSION_FIELDS)) for name, info in self._find(path).items()
+        }
 
     @retried
     def children(self, path: str = "") -> set[str]:
@@ -139,7 +143,9 @@ class Folder:
         # fsspec keeps one instance for each process and set of options. A listing cache would hide
         # what other processes write.
         protocol = fsspec.core.split_protocol(self.url)[0]
-        return fsspec.filesystem(protocol or "file", **{**self.options, "use_listings_cache": False})
+        return fsspec.filesystem(
+            protocol or "file", **{**self.options, "use_listings_cache": False}
+        )
 
     def _key(self, path: str) -> str:
         return f"{self._fs._strip_protocol(self.url).rstrip('/')}/{path}".removesuffix("/")
@@ -150,7 +156,9 @@ class Folder:
             found = self._fs.find(self._key(path), detail=True)
         except FileNotFoundError:
             return {}
-        return {name[len(prefix) :]: info for name, info in found.items() if name.startswith(prefix)}
+        return {
+            name[len(prefix) :]: info for name, info in found.items() if name.startswith(prefix)
+        }
 
     def _create(self, path: str, data: bytes, via: str | None) -> None:
         self._fs.pipe_file(self._key(path), data, mode="create")

@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
+from fsspec.implementations.local import LocalFileSystem
+
 from fedbeam.storage.folder import Folder, Listing
 from fedbeam.storage.retries import retried
 
@@ -21,6 +23,10 @@ class LocalFolder(Folder):
     private: str | None = dataclasses.field(default=None, compare=False)
 
     is_local: ClassVar[bool] = True
+
+    @property
+    def _fs(self) -> LocalFileSystem:
+        return LocalFileSystem()  # The options are for whatever other storage the command uses.
 
     def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
         # One buffer for all files stays in the processor's cache, and costs no page faults.

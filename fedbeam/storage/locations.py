@@ -22,7 +22,7 @@ def open_folder(
 ) -> Folder:
     """Touches no storage. On local disk, files below the path `private` are for their owner."""
     if isinstance(location, Folder):
-        location, options = location.url, options or location.options
+        options, location = options or location.options, location.url
     url = os.fspath(location)
     if not url:
         raise UsageError("A path is empty. Give a local path or a URL such as gs://bucket/task.")

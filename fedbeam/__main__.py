@@ -1,0 +1,3 @@
+from fedbeam.cli import main
+
+main()

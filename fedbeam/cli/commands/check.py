@@ -1,0 +1,63 @@
+"""Say whether a plan can run, and how."""
+
+import argparse
+import dataclasses
+from typing import TYPE_CHECKING
+
+import fedbeam
+from fedbeam.cli import arguments as shared
+from fedbeam.cli.printing import byte_size, counted, say, say_json, table
+
+if TYPE_CHECKING:
+    from fedbeam.engine.noise import Noise
+
+EXAMPLE = "fedbeam check plan.pb"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("plan", metavar="PLAN", help="the plan's path or URL")
+    shared.add_phase(parser)
+    shared.add_json(parser)
+    shared.add_storage_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    report = fedbeam.check(
+        arguments.plan, phase=arguments.phase, storage_options=arguments.storage_options
+    )
+    if arguments.json:
+        say_json(dataclasses.asdict(report))
+        return
+    secure = [f"{name}: {bound}" for name, bound in report.secure_sums.items()]
+    if secure:
+        secure.append("fedbeam adds these in the clear, so `init` needs --clear-secure-sums")
+    update = (
+        f"{counted(len(report.update_tensors), 'tensor')}, {byte_size(report.update_bytes)}; "
+        f"an upload may take {byte_size(report.upload_limit)}"
+    )
+    sections = {
+        "phases": [f"{' and '.join(report.phases)}; {report.phase} runs"],
+        "path": [f"{report.path}: {report.path_reason}"],
+        "update": [update, *table(report.update_tensors.items())],
+        "state": [counted(len(report.state_tensors), "tensor")],
+        "metrics": report.metrics,
+        "noise": _describe(report.noise),
+        "secure sums": secure,
+        "select": ["slices are published with each client init"] if report.select else [],
+    }
+    rows = [
+        ("" if index else label, line)
+        for label, lines in sections.items()
+        for index, line in enumerate(lines or ["none"])
+    ]
+    say(f"{arguments.plan} can run.", *table(rows, indent="  "))
+
+
+def _describe(noise: "Noise") -> list[str]:
+    meanings = {
+        "seeded from each attempt's secret": () if noise.unseedable else noise.secret,
+        "seeded by the plan, so every round draws the same numbers": noise.fixed,
+        "the plan keeps the seed in its state, so keep its savepoints secret": noise.in_state,
+        "cannot be seeded, so rounds run unseeded and are not replayable": noise.unseedable,
+    }
+    return [f"{', '.join(ops)}: {meaning}" for meaning, ops in meanings.items() if ops]

@@ -1,0 +1,52 @@
+"""Delete old uploads, seeds, savepoints and abandoned attempts.
+
+Without --yes it only lists them. Commits, metrics, the newest state, the open round's files and
+anything outside the run are never deleted. An expired round can no longer be replayed.
+"""
+
+import argparse
+import collections
+
+import fedbeam
+from fedbeam.cli import arguments as shared
+from fedbeam.cli.printing import byte_size, counted, say, table
+
+EXAMPLE = "fedbeam expire runs/digits --keep-uploads 30 --keep-savepoints 100 --yes"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_run(parser)
+    parser.add_argument(
+        "--keep-uploads", required=True, type=int, metavar="N", help="of the last N rounds"
+    )
+    parser.add_argument(
+        "--keep-savepoints", type=shared.positive, metavar="N", help="the last N (default: all)"
+    )
+    parser.add_argument("--yes", action="store_true", help="delete them")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    result = fedbeam.expire(
+        arguments.run,
+        arguments.keep_uploads,
+        arguments.keep_savepoints,
+        yes=arguments.yes,
+        storage_options=arguments.storage_options,
+    )
+    kinds = collections.defaultdict(list)
+    for each in result.expired:
+        kinds[each.kind].append(each)
+    rows = [
+        (
+            kind,
+            " to ".join(dict.fromkeys([group[0].path, group[-1].path])),
+            counted(sum(each.files for each in group), "file"),
+            byte_size(sum(each.size for each in group)),
+        )
+        for kind, group in kinds.items()
+    ]
+    heading = "Deleted:" if result.deleted else "With --yes, this would delete:"
+    say(heading if rows else "Nothing to delete.", *table(rows, indent="  "))
+    if result.outside:
+        say("These uploads lie outside the run, so delete them yourself:")
+        say(*(f"  {folder}" for folder in result.outside))

@@ -1,0 +1,36 @@
+"""Run each round as soon as it is ready.
+
+It outlasts storage errors, and two may watch one run. On SIGINT or SIGTERM it finishes the round
+that is under way, and exits with 0.
+"""
+
+import argparse
+
+import fedbeam
+from fedbeam.cli import arguments as shared
+from fedbeam.cli.printing import note
+from fedbeam.cli.signals import stop_on_signal
+from fedbeam.cli.summaries import say_round
+
+EXAMPLE = "fedbeam watch gs://bucket/digits --goal 500 --deadline 10m"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_run(parser)
+    shared.add_schedule(parser)
+    shared.add_beam_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with stop_on_signal() as stop:
+        fedbeam.watch(
+            arguments.run,
+            arguments.goal,
+            arguments.deadline,
+            arguments.rounds,
+            arguments.beam_options,
+            storage_options=arguments.storage_options,
+            on_round=say_round,
+            on_setback=lambda error: note(f"Still watching. {error}"),
+            stop=stop,
+        )

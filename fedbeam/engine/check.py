@@ -1,0 +1,119 @@
+"""Decides whether a plan can run, and describes it. Imports TensorFlow."""
+
+import dataclasses
+import functools
+import operator
+
+from fedbeam.checkpoints import CheckpointReader, TensorSpec, gunzip
+from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
+from fedbeam.engine.graph import Graph
+from fedbeam.engine.noise import Noise, find_noise
+from fedbeam.engine.op_registry import op_definition
+from fedbeam.engine.plan import Plan
+from fedbeam.engine.seeds import Seed
+from fedbeam.engine.select import SERVE_SLICES
+from fedbeam.errors import CheckpointError, PlanError
+
+_APPEND_OPS = {"AppendSlices", "MergeAppendedSlices"}
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanReport:
+    phases: list[str]
+    phase: str
+    """The one that is described, and that runs."""
+    path: str
+    """"fast" or "graph"."""
+    path_reason: str
+    update_tensors: dict[str, str]
+    update_bytes: int
+    upload_limit: int
+    state_tensors: dict[str, str]
+    metrics: list[str]
+    noise: Noise
+    replayable: bool
+    secure_sums: dict[str, str]
+    """For each tensor, its bound."""
+    select: bool
+
+
+def check_plan(plan: Plan) -> PlanReport:
+    """Raises PlanError if the plan cannot run."""
+    with plan.refusals():
+        for graph in {graph for graph, _ in plan.roles.values()}:
+            _check_ops(graph)
+        aggregation = plan.aggregation
+        for spec in [*aggregation.inputs.values(), *plan.state.values()]:
+            if (spec.size or 0) * spec.dtype.itemsize > MAX_TENSOR_BYTES:
+                raise PlanError(
+                    f"{spec.name} is {spec.type}, over the 2 GiB that one tensor may take"
+                )
+    for role, (graph, _) in plan.roles.items():
+        if graph.nodes and (role != "shard" or aggregation.graph_reason):
+            with plan.runner(role).session(Seed.draw()):
+                pass  # TensorFlow could load it.
+    noise = plan_noise(plan)
+    fast_reason = "named intrinsics" if plan.phase == "v2" else "every accumulator is a plain sum"
+    return PlanReport(
+        phases=plan.phases,
+        phase=plan.phase,
+        path="graph" if aggregation.graph_reason else "fast",
+        path_reason=aggregation.graph_reason or fast_reason,
+        update_tensors=_types(aggregation.inputs),
+        update_bytes=aggregation.update_bytes,
+        upload_limit=aggregation.upload_limit,
+        state_tensors=_types(plan.state),
+        metrics=list(plan.metrics),
+        noise=noise,
+        replayable=not noise.unseedable,
+        secure_sums={
+            term.source.name: f"{term.secure.kind} {term.secure.parameter}"
+            for term in aggregation.terms
+            if term.secure
+        },
+        select=any(SERVE_SLICES in _ops(graph) for graph, _ in plan.roles.values()),
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def plan_noise(plan: Plan) -> Noise:
+    found = []
+    for graph, roots in plan.roles.values():
+        # Ops that build slices are named only at run time, so any may be among them.
+        found.append(find_noise(graph, graph.nodes if SERVE_SLICES in _ops(graph) else roots))
+    return functools.reduce(operator.or_, found)
+
+
+def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
+    """Returns the savepoint without any gzip. Raises CheckpointError if it does not fit the plan."""
+    try:
+        savepoint = bytes(gunzip(data))
+        if plan.state:
+            checkpoint = CheckpointReader(plan.state.values()).open(savepoint)
+            for tensor in plan.state:
+                checkpoint.tensor(tensor)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{name} does not fit the plan: {error}. Use the initial checkpoint that was made "
+            "with this plan, or a savepoint of one of its runs."
+        ) from None
+    return savepoint
+
+
+def _check_ops(graph: Graph) -> None:
+    ops = _ops(graph) - {SERVE_SLICES, *graph.functions}
+    if appending := sorted(ops & _APPEND_OPS):
+        raise PlanError(
+            f"it uses {appending[0]}, and fedbeam does not read appended checkpoints yet"
+        )
+    if unknown := sorted(op for op in ops if not op_definition(op).known):
+        raise PlanError(f"its server graph uses unknown custom ops: {', '.join(unknown)}")
+
+
+def _ops(graph: Graph) -> set[str]:
+    bodies = [graph.nodes.values(), *(function.node_def for function in graph.functions.values())]
+    return {node.op for body in bodies for node in body}
+
+
+def _types(specs: dict[str, TensorSpec]) -> dict[str, str]:
+    return {name: spec.type for name, spec in specs.items()}

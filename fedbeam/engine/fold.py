@@ -1,0 +1,157 @@
+"""Folds the uploads of one shard into a partial."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from fedbeam import checkpoints
+from fedbeam.checkpoints import Checkpoint, Tensors
+from fedbeam.checkpoints.wire import Buffer
+from fedbeam.engine import v1
+from fedbeam.engine.aggregation import Aggregation
+from fedbeam.engine.plan import Plan
+from fedbeam.engine.screening import Screen, checksum
+from fedbeam.engine.seeds import Seed
+from fedbeam.engine.sums import Sums
+from fedbeam.errors import CheckpointError, GraphError
+
+Uploads = Callable[[], Iterable[Buffer | None]]
+"""Reads a shard's uploads in order, as often as it is called. `None` is one too large to read."""
+
+_UPLOADS_BETWEEN_LOOKS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Folded:
+    partial: bytes | None
+    """`None` if no upload was accepted."""
+    sizes: list[int | None]
+    checksums: list[int]
+    reasons: dict[int, str]
+    """Why each rejected upload was, by its index in the shard."""
+    overflowed: list[str]
+
+
+class _SpoiledError(Exception):
+    """A bad upload got into the accumulators. `found` has it, if we know which."""
+
+    def __init__(self, found: Mapping[int, str]) -> None:
+        self.found = found
+
+
+class Folding:
+    """One round's way to check and add updates. Use it from one thread."""
+
+    def __init__(self, plan: Plan, aggregation: Aggregation, seed: Seed) -> None:
+        self._plan, self._aggregation, self._seed = plan, aggregation, seed
+        self._screen = Screen(aggregation)
+
+    def fold(self, uploads: Uploads, barred: Mapping[int, str] | None = None) -> Folded:
+        """The result is that of the good uploads alone, bit for bit.
+
+        The costly checks are made on the sums first. Only if those fail is the shard read again,
+        with each upload checked before it is added.
+        """
+        barred, careful = dict(barred or {}), False
+        while True:
+            try:
+                with np.errstate(all="ignore"):
+                    return self._try_fold(uploads, barred, careful)
+            except _SpoiledError as spoiled:
+                barred, careful = barred | dict(spoiled.found), True
+
+    @contextlib.contextmanager
+    def examiner(self) -> Iterator[Callable[[Buffer | None], tuple[Checkpoint, Tensors]]]:
+        """Yields a function that makes every check on one upload, and raises CheckpointError.
+
+        It returns the update, and what the graph's accumulators hold with that update alone.
+        """
+        with self._graph_shard() as alone:
+
+            def examine(upload: Buffer | None) -> tuple[Checkpoint, Tensors]:
+                update = self._screen.open(upload)
+                self._screen.check_values(update)
+                for name in self._aggregation.inputs:
+                    update.tensor(name)
+                return update, self._check_closely(update, alone)
+
+            yield examine
+
+    def _try_fold(self, uploads: Uploads, barred: Mapping[int, str], careful: bool) -> Folded:
+        screen, watched = self._screen, self._aggregation.shard_accumulators
+        sums = Sums(self._aggregation.terms, self._aggregation.wrap_integers)
+        sizes: list[int | None] = []
+        checksums = []
+        reasons = {}
+        with self._graph_shard() as graph, self._graph_shard(wanted=careful) as alone:
+            start = graph.read(watched) if graph else {}
+            for index, upload in enumerate(uploads()):
+                update = None
+                try:
+                    update = screen.open(upload)
+                    screen.check_values(update)
+                    if careful:
+                        self._check_closely(update, alone)
+                    if index in barred:
+                        raise CheckpointError(barred[index])
+                    if graph:
+                        graph.add(update)
+                    sums.add(update)
+                except CheckpointError as error:
+                    reasons[index] = str(error)
+                except GraphError as error:
+                    raise _SpoiledError({index: str(error)} if careful else {}) from None
+                sizes.append(None if upload is None else len(upload))
+                checksums.append(checksum(upload, update))
+                if not careful and (index + 1) % _UPLOADS_BETWEEN_LOOKS == 0 and sums.non_finite():
+                    raise _SpoiledError({})
+            diverged = newly_non_finite(start, graph.read(watched)) if graph else []
+            if not careful and (diverged or sums.non_finite()):
+                raise _SpoiledError({})
+            partial = None
+            if len(reasons) < len(sizes):
+                totals = sums.totals()
+                partial = graph.write_partial(totals) if graph else checkpoints.encode(totals)
+        return Folded(partial, sizes, checksums, reasons, [*sums.overflowed(), *diverged])
+
+    def _check_closely(self, update: Checkpoint, alone: v1.Shard | None) -> Tensors:
+        self._screen.check_summands(update)
+        if alone is None:
+            return {}
+        watched = self._aggregation.shard_accumulators
+        alone.start()
+        start = alone.read(watched)
+        try:
+            alone.add(update)
+        except GraphError as error:
+            raise CheckpointError(str(error)) from None
+        if diverged := newly_non_finite(start, added := alone.read(watched)):
+            raise CheckpointError(f"it makes the accumulator {diverged[0]} NaN or infinite")
+        return added
+
+    @contextlib.contextmanager
+    def _graph_shard(self, wanted: bool = True) -> Iterator[v1.Shard | None]:
+        if not wanted or self._aggregation.graph_reason is None:
+            yield None
+            return
+        with self._plan.runner("shard").session(self._seed) as session:
+            shard = v1.Shard(self._plan, session)
+            shard.start()
+            yield shard
+
+
+def newly_non_finite(old: Tensors, new: Tensors) -> list[str]:
+    """The tensors of `old` that have gained a NaN or an infinity."""
+    names = []
+    for name, before in old.items():
+        after = new.get(name)
+        if after is None or after.dtype.kind not in "fc" or (finite := np.isfinite(after)).all():
+            continue
+        was_finite, was_nan = np.isfinite(before), np.isnan(before)
+        if before.shape != after.shape:
+            was_finite, was_nan = was_finite.all(), was_nan.any()
+        if (~finite & was_finite | np.isnan(after) & ~was_nan).any():
+            names.append(name)
+    return names

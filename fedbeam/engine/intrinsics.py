@@ -1,0 +1,96 @@
+"""The V2 intrinsics: the terms that each one needs, and how their totals become its output."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+
+from fedbeam.checkpoints import Tensors, TensorSpec
+from fedbeam.engine.aggregation import Aggregation, SecureSum, Term
+from fedbeam.errors import PlanError, RoundError
+from fedbeam.protos import plan_pb2 as pb
+from fedbeam.protos import tensors_pb2
+
+_MEAN, _WEIGHTED_MEAN = "federated_mean", "federated_weighted_mean"
+_PLAIN: dict[str, Literal["sum", "min", "max"]] = {
+    "federated_sum": "sum",
+    "federated_min": "min",
+    "federated_max": "max",
+    _MEAN: "sum",
+}
+_SECURE: dict[str, Literal["bit width", "maximum input", "modulus"]] = {
+    "federated_secure_sum_bitwidth": "bit width",
+    "federated_secure_sum": "maximum input",
+    "federated_secure_modular_sum": "modulus",
+}
+
+
+def analyse(configs: Iterable[pb.ServerAggregationConfig]) -> Aggregation:
+    terms = {term.total.name: term for config in configs for term in _terms(config)}
+    if not terms:
+        raise PlanError("its V2 phase aggregates nothing")
+    inputs = {term.source.name: term.source for term in terms.values()}
+    return Aggregation(inputs, tuple(terms.values()))
+
+
+def finish(configs: Iterable[pb.ServerAggregationConfig], totals: Tensors, count: int) -> Tensors:
+    """The aggregate of `count` updates."""
+    aggregate = {}
+    for config in configs:
+        total = totals[name := config.output_tensors[0].name]
+        divisor = count if config.intrinsic_uri == _MEAN else None
+        if config.intrinsic_uri == _WEIGHTED_MEAN:
+            weight = config.intrinsic_args[1].input_tensor.name
+            if (divisor := totals[_weight_total(weight)].item()) == 0:
+                raise RoundError(
+                    f"The weights {weight} add up to zero, so their mean does not exist. "
+                    "Wait for an upload with a positive weight."
+                )
+        if divisor is not None:
+            # In double precision, since float16 cannot hold every count.
+            total = np.divide(total, divisor, dtype=float).astype(total.dtype)
+        aggregate[name] = total
+    return aggregate
+
+
+def _terms(config: pb.ServerAggregationConfig) -> list[Term]:
+    uri, arguments = config.intrinsic_uri, config.intrinsic_args
+    if config.inner_aggregations or uri.startswith(("fedsql_", "GoogleSQL:")):
+        raise PlanError(
+            f"it uses {uri}, an intrinsic of analytics plans, which fedbeam does not run"
+        )
+    if uri not in (*_PLAIN, *_SECURE, _WEIGHTED_MEAN):
+        raise PlanError(f"it uses the unknown intrinsic {uri}")
+    second = [] if uri in _PLAIN else ["state_tensor" if uri in _SECURE else "input_tensor"]
+    kinds = [argument.WhichOneof("arg") for argument in arguments]
+    if kinds != ["input_tensor", *second] or len(config.output_tensors) != 1:
+        raise PlanError(f"its {uri} has the wrong arguments or outputs")
+    source = _spec(arguments[0].input_tensor)
+    allowed = "iu" if uri in _SECURE else "f" if uri in (_MEAN, _WEIGHTED_MEAN) else "iuf"
+    if source.dtype.kind not in allowed + "c" * (uri == "federated_sum") or source.size is None:
+        what = "a mean over integers" if "mean" in uri and source.dtype.kind in "iu" else uri
+        raise PlanError(f"it takes {what} of {source.name}, which is {source.type}")
+    total = dataclasses.replace(source, name=config.output_tensors[0].name)
+    if uri in _PLAIN:
+        return [Term(_PLAIN[uri], source, total)]
+    if uri in _SECURE:
+        secure = SecureSum(_SECURE[uri], arguments[1].state_tensor.name)
+        return [Term("sum", source, total, secure=secure)]
+    weight = _spec(arguments[1].input_tensor)
+    if weight.shape != () or weight.dtype.kind not in "iuf":
+        raise PlanError(f"its weight {weight.name} is {weight.type}, not a real scalar")
+    dtype = weight.dtype if weight.dtype.kind == "f" else np.dtype("int64")
+    weights = TensorSpec(_weight_total(weight.name), dtype, ())
+    return [
+        Term("sum", source, total, weight=weight.name),
+        Term("sum", weight, weights, may_wrap=False),
+    ]
+
+
+def _spec(proto: tensors_pb2.TensorSpecProto) -> TensorSpec:
+    return TensorSpec.from_proto(proto.name, proto.dtype, proto.shape)
+
+
+def _weight_total(weight: str) -> str:
+    return f"total_weight/{weight}"

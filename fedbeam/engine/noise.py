@@ -1,0 +1,88 @@
+"""Finds a graph's randomness, and seeds it. Imports TensorFlow."""
+
+import dataclasses
+import re
+import struct
+from collections.abc import Iterable
+
+from fedbeam.engine.call_sites import separate_sites
+from fedbeam.engine.graph import CALL_OPS, Graph
+from fedbeam.engine.op_registry import op_definition
+from fedbeam.engine.seeds import Seed
+from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
+
+# These take their randomness from the clock, from Python, or from seeds that are inputs.
+_UNSEEDABLE = re.compile(
+    r"Timestamp|NonDeterministicInts|(Eager)?PyFunc.*|Anonymous.*SeedGenerator"
+    r"|(Experimental)?(Shuffle(AndRepeat)?|Random|Sampling)Dataset.*"
+)
+_SEEDED_BY_STATE = re.compile(r"State(less|ful).*Normal.*")
+# These keep one instance of each function that they call, so its stream goes on from call to call.
+# A dataset starts its functions afresh, which would repeat their noise.
+_STEADY_CALLERS = CALL_OPS | {
+    "If",
+    "StatelessIf",
+    "While",
+    "StatelessWhile",
+    "Case",
+    "StatelessCase",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """The kinds of random op in a graph, by where their seeds come from."""
+
+    secret: tuple[str, ...] = ()
+    """From the attempt's secret."""
+    fixed: tuple[str, ...] = ()
+    """From the plan, so that every round draws the same numbers."""
+    in_state: tuple[str, ...] = ()
+    """From the server state."""
+    unseedable: tuple[str, ...] = ()
+    """From nothing that we can set. Such a graph runs unseeded, and cannot be replayed."""
+
+    def __bool__(self) -> bool:
+        return any(dataclasses.astuple(self))
+
+    def __or__(self, other: "Noise") -> "Noise":
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        return Noise(*(tuple(sorted({*ours, *theirs})) for ours, theirs in pairs))
+
+
+def find_noise(graph: Graph, roots: Iterable[str]) -> Noise:
+    nodes = list(graph.with_callees(graph.under(roots)))
+    unseedable = [node for node in nodes if _UNSEEDABLE.fullmatch(node.op)]
+    for node in nodes:
+        if (
+            graph.callees(node)
+            and node.op not in _STEADY_CALLERS
+            and node.op not in graph.functions
+        ):
+            unseedable += filter(_needs_seed, graph.with_callees([node]))
+
+    def kinds(found: Iterable[NodeDef]) -> tuple[str, ...]:
+        return tuple(sorted({node.op for node in found}))
+
+    return Noise(
+        secret=kinds(filter(_needs_seed, nodes)),
+        fixed=kinds(node for node in nodes if _takes_seed(node) and not _needs_seed(node)),
+        in_state=kinds(node for node in nodes if _SEEDED_BY_STATE.fullmatch(node.op)),
+        unseedable=kinds(unseedable),
+    )
+
+
+def seed_random_ops(definition: GraphDef, seed: Seed) -> None:
+    """Gives each unseeded op, at each call of its function, a stream of its own. In place."""
+    for site in separate_sites(definition, _needs_seed):
+        numbers = struct.unpack_from("<qq", seed.derive(site.path).secret)
+        site.node.attr["seed"].i, site.node.attr["seed2"].i = numbers
+
+
+def _takes_seed(node: NodeDef) -> bool:
+    return "seed2" in op_definition(node.op).attributes
+
+
+def _needs_seed(node: NodeDef) -> bool:
+    seeds = (node.attr[key].i for key in ("seed", "seed2") if key in node.attr)
+    return _takes_seed(node) and not any(seeds)

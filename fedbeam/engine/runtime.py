@@ -1,0 +1,223 @@
+"""Runs a plan's graphs in TensorFlow."""
+
+import contextlib
+import re
+import secrets
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedbeam.engine.graph import CALL_OPS, Graph, node_name, output_index
+from fedbeam.engine.noise import find_noise, seed_random_ops
+from fedbeam.engine.op_registry import op_definition
+from fedbeam.engine.races import order_reads_first
+from fedbeam.engine.seeds import Seed
+from fedbeam.engine.select import SERVE_SLICES, replace_serve_slices
+from fedbeam.engine.tensorflow import tf
+from fedbeam.errors import GraphError, PlanError
+from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
+
+# A session whose stateful ops are all among these is as good as new once its variables are gone.
+_RESETTABLE_OPS = CALL_OPS | {
+    *("VarHandleOp", "ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp"),
+    *("AssignSubVariableOp", "VarIsInitializedOp", "VariableShape"),
+    *("Save", "SaveSlices", "Restore", "RestoreV2", "Assert", "If", "While"),
+}
+_RESET = "fedbeam/reset"
+_READ = "fedbeam/read/"
+
+
+class GraphRunner:
+    """Opens sessions on the part of a graph that the roots need, and keeps them warm."""
+
+    def __init__(self, graph: Graph, roots: Sequence[str]) -> None:
+        nodes = graph.under(roots)
+        self._selects = any(node.op == SERVE_SLICES for node in graph.with_callees(nodes))
+        if self._selects:  # The ops that build slices are named only at run time.
+            nodes = list(graph.nodes.values())
+        self.noise = find_noise(graph, [node.name for node in nodes])
+        self._definition = _prepare(graph, nodes, roots)
+        self._variables = {node.name for node in nodes if node.op == "VarHandleOp"}
+        self._reusable = not self._selects and all(
+            node.op in _RESETTABLE_OPS or not op_definition(node.op).stateful
+            for node in graph.with_callees(nodes)
+        )
+        self._idle: list[GraphSession] = []
+
+    def variable_tensor(self, variable: str) -> str:
+        """The tensor to fetch for a variable's value."""
+        return f"{_READ}{variable}" if variable in self._variables else variable
+
+    @contextlib.contextmanager
+    def session(self, seed: Seed) -> Iterator["GraphSession"]:
+        """A session in which nothing has run, as far as the graph can tell."""
+        session = None
+        with contextlib.suppress(IndexError):
+            session = self._idle.pop()
+        session = session or self._open(seed)
+        try:
+            yield session
+            if self._reusable:
+                session.run([_RESET])
+        except BaseException:
+            session.close()
+            raise
+        if self._reusable:
+            session.delete_files()
+            self._idle.append(session)
+        else:
+            session.close()
+
+    def _open(self, seed: Seed) -> "GraphSession":
+        # Files in memory leave nothing behind after a kill.
+        folder = f"ram://fedbeam-{secrets.token_hex(8)}"
+        definition = GraphDef()
+        definition.CopyFrom(self._definition)
+        served_at_ids = replace_serve_slices(definition, folder) if self._selects else []
+        if self.noise.secret and not self.noise.unseedable:
+            seed_random_ops(definition, seed)
+        return GraphSession(definition, folder, served_at_ids)
+
+
+class GraphSession:
+    """A TensorFlow session, with a folder in memory for the files that it reads and writes."""
+
+    def __init__(self, definition: GraphDef, folder: str, served_at_ids: Sequence[str]) -> None:
+        self.served_at_ids = served_at_ids
+        self._folder = folder
+        self._files = set(served_at_ids)
+        self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[np.ndarray]]] = {}
+        with tf.Graph().as_default() as graph:
+            try:
+                parsed = tf.compat.v1.GraphDef.FromString(definition.SerializeToString())
+                tf.graph_util.import_graph_def(parsed, name="")
+            except (ValueError, tf.errors.OpError) as error:
+                cause = str(error).strip().splitlines()[0]
+                raise PlanError(
+                    f"TensorFlow {tf.__version__} cannot load the plan's graph: {cause}. "
+                    "Build the plan again, or use the TensorFlow that it was built for."
+                ) from None
+        self._session = tf.compat.v1.Session(graph=graph, config=_config())
+        # Also at exit, before TensorFlow's own finalizers would find its modules gone.
+        self.close = weakref.finalize(
+            self, _close, self._session, self._callables, folder, self._files
+        )
+
+    def run(
+        self,
+        targets: Sequence[str],
+        feeds: Mapping[str, Any] | None = None,
+        fetches: Sequence[str] = (),
+    ) -> list[np.ndarray]:
+        """Runs the targets, and returns the fetches. Empty target and feed names are skipped."""
+        feeds = {name: value for name, value in (feeds or {}).items() if name}
+        key = (tuple(filter(None, targets)), tuple(feeds), tuple(fetches))
+        if not key[0] and not fetches:
+            return []
+        try:
+            if key not in self._callables:
+                self._callables[key] = self._compile(*key)
+            return self._callables[key](*map(_as_tensor, feeds.values()))
+        except tf.errors.OpError as error:
+            raise GraphError(_describe(error)) from None
+
+    def path(self, name: str, content: bytes | None = None) -> str:
+        """Where the graph finds the file `name`, which is written first if it has content."""
+        self._files.add(name)
+        path = f"{self._folder}/{name}"
+        if content is not None:
+            _delete(path)  # Writing to a file in memory appends.
+            with tf.io.gfile.GFile(path, "wb") as file:
+                file.write(content)
+        return path
+
+    def take_file(self, name: str) -> bytes | None:
+        """Reads and deletes a file, if the graph wrote it."""
+        path = self.path(name)
+        if not tf.io.gfile.exists(path):
+            return None
+        with tf.io.gfile.GFile(path, "rb") as file:
+            content = file.read()
+        _delete(path)
+        return content
+
+    def delete_files(self) -> None:
+        _delete(*(f"{self._folder}/{name}" for name in self._files))
+
+    def _compile(
+        self, targets: Sequence[str], feeds: Sequence[str], fetches: Sequence[str]
+    ) -> Callable[..., list[np.ndarray]]:
+        from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+        def tensors(names: Sequence[str]) -> list[str]:
+            return [f"{node_name(name)}:{output_index(name)}" for name in names]
+
+        # Unlike `Session.run`, this does no work in Python for each tensor that is fed.
+        return self._session._make_callable_from_options(
+            CallableOptions(
+                feed=tensors(feeds), fetch=tensors(fetches), target=map(node_name, targets)
+            )
+        )
+
+
+def _close(session: Any, callables: dict, folder: str, files: set[str]) -> None:
+    _delete(*(f"{folder}/{name}" for name in files))
+    callables.clear()
+    session.close()
+
+
+def _delete(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(tf.errors.NotFoundError):
+            tf.io.gfile.remove(path)
+
+
+def _prepare(graph: Graph, nodes: list[NodeDef], roots: Sequence[str]) -> GraphDef:
+    """A copy with only these nodes, with no races, and with ops to read and drop its variables."""
+    definition = GraphDef()
+    definition.CopyFrom(graph.definition)
+    del definition.node[:]
+    definition.node.extend(nodes)
+    for node in definition.node:
+        if "_class" in node.attr:  # It may name a node that was left out.
+            del node.attr["_class"]
+    order_reads_first(Graph(definition), roots)
+    drops = []
+    for node in nodes:
+        if node.op == "VarHandleOp":
+            read = definition.node.add(
+                name=_READ + node.name, op="ReadVariableOp", input=[node.name]
+            )
+            read.attr["dtype"].CopyFrom(node.attr["dtype"])
+            drops.append(f"^{_RESET}/{node.name}")
+            definition.node.add(name=drops[-1][1:], op="DestroyResourceOp", input=[node.name])
+    definition.node.add(name=_RESET, op="NoOp", input=drops)
+    return definition
+
+
+def _config() -> Any:
+    # All on the calling thread. Then no result depends on the number of cores, and subnormal
+    # numbers, which TensorFlow's own threads flush to zero, add as they do on the fast path.
+    config = tf.compat.v1.ConfigProto(
+        inter_op_parallelism_threads=-1,
+        intra_op_parallelism_threads=1,
+        device_count={"GPU": 0},
+        allow_soft_placement=True,
+    )
+    # The optimizer may reorder float arithmetic, and takes longer than these graphs run.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    return config
+
+
+def _as_tensor(value: Any) -> np.ndarray:
+    return np.array(value.encode(), object) if isinstance(value, str) else np.asarray(value)
+
+
+def _describe(error: Any) -> str:
+    """Names the op and the kind of failure. TensorFlow's own text may quote private values."""
+    nodes = re.findall(r"\{\{node ([^}]+)\}\}", error.message)
+    where = f" at {nodes[0]}" if nodes else ""
+    return f"the plan's graph raised {type(error).__name__}{where}"

@@ -1,0 +1,55 @@
+"""Decides whether one upload may be added. Each check raises CheckpointError with the reason."""
+
+import numpy as np
+
+from fedbeam.checkpoints import Checkpoint, CheckpointReader
+from fedbeam.checkpoints.table import crc32c
+from fedbeam.checkpoints.wire import Buffer
+from fedbeam.engine.aggregation import Aggregation
+from fedbeam.errors import CheckpointError
+
+
+def checksum(upload: Buffer | None, update: Checkpoint | None) -> int:
+    """Tells whether an upload changed. One that opened needs no second pass over its bytes."""
+    return update.checksum if update else crc32c(upload or b"")
+
+
+class Screen:
+    def __init__(self, aggregation: Aggregation) -> None:
+        terms, inputs = aggregation.terms, aggregation.inputs
+        self._limit = aggregation.upload_limit
+        self._reader = CheckpointReader(inputs.values(), self._limit)
+        floats = [name for name, spec in inputs.items() if spec.dtype.kind in "fc"]
+        summed = {term.source.name for term in terms if term.kind == "sum"}
+        self._summed = [name for name in floats if name in summed]
+        self._unsummed = [name for name in floats if name not in summed]
+        self._weights = sorted({term.weight for term in terms if term.weight})
+        self._bounds = [(term.source.name, term.secure) for term in terms if term.secure]
+
+    def open(self, upload: Buffer | None) -> Checkpoint:
+        """Checks the file, and its names, dtypes and shapes. `None` is one too large to read."""
+        if upload is None:
+            raise CheckpointError(f"too large: the file has more than {self._limit:,} bytes")
+        return self._reader.open(upload)
+
+    def check_values(self, update: Checkpoint) -> None:
+        for name in self._weights:
+            if not update.flat((name,))[0] >= 0:
+                raise CheckpointError(f"the weight {name} is negative or NaN")
+        for name, secure in self._bounds:
+            values = update.flat((name,))
+            if int(values.min(initial=0)) < 0 or int(values.max(initial=0)) > secure.maximum:
+                raise CheckpointError(
+                    f"{name} is outside 0 to {secure.maximum}, which its {secure.kind} allows"
+                )
+        for name in self._unsummed:
+            if np.isnan(update.flat((name,))).any():
+                raise CheckpointError(f"{name} holds NaN")
+
+    def check_summands(self, update: Checkpoint) -> None:
+        """NaN and infinity survive addition, so a finite sum makes this check needless."""
+        for name in self._summed:
+            if not np.isfinite(values := update.flat((name,))).all():
+                raise CheckpointError(
+                    f"{name} holds {'NaN' if np.isnan(values).any() else 'infinity'}"
+                )

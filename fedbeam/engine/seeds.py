@@ -1,0 +1,18 @@
+"""An attempt's secret, and the independent streams that come from it."""
+
+import dataclasses
+import hashlib
+import secrets
+
+
+@dataclasses.dataclass(frozen=True)
+class Seed:
+    secret: bytes = dataclasses.field(repr=False)
+
+    @classmethod
+    def draw(cls) -> "Seed":
+        return cls(secrets.token_bytes(32))
+
+    def derive(self, label: str) -> "Seed":
+        """A seed that tells nothing about this one, nor about those of other labels."""
+        return Seed(hashlib.blake2b(label.encode(), key=self.secret, digest_size=32).digest())

@@ -1,0 +1,155 @@
+"""The server's part of a round, for either phase: from partials to the new state, and on to the
+files that the next round's clients start from."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fedbeam import checkpoints
+from fedbeam.checkpoints import Checkpoint, CheckpointReader, Tensors
+from fedbeam.engine import intrinsics, v1, v2
+from fedbeam.engine.aggregation import Aggregation
+from fedbeam.engine.fold import newly_non_finite
+from fedbeam.engine.overflow import SumOverflowError
+from fedbeam.engine.plan import Plan
+from fedbeam.engine.seeds import Seed
+from fedbeam.engine.select import Slices
+from fedbeam.engine.sums import Sums
+from fedbeam.errors import GraphError, RoundError
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """A savepoint, and what is made from it for the round that starts there."""
+
+    savepoint: bytes
+    client_init: bytes | None = None
+    slices: Slices = dataclasses.field(default_factory=dict)
+    intermediate: bytes | None = None
+
+
+def prepare(plan: Plan, savepoint: bytes, seed: Seed) -> State:
+    with _graph_failures():
+        if plan.phase == "v2":
+            client_init, intermediate = v2.prepare(plan, savepoint, seed)
+            return State(savepoint, client_init, intermediate=intermediate)
+        with plan.runner("prepare").session(seed) as session:
+            server = v1.Server(plan, session)
+            return State(savepoint, server.start(savepoint), server.slices())
+
+
+def step(
+    plan: Plan,
+    aggregation: Aggregation,
+    state: State,
+    partials: Iterable[bytes],
+    count: int,
+    seed: Seed,
+) -> tuple[bytes, Tensors]:
+    """Merges the partials of `count` updates in order. Returns the savepoint and the metrics."""
+    merge = _Merge(aggregation)
+    with _graph_failures():
+        if plan.phase == "v2":
+            for partial in partials:
+                merge.add(partial)
+            merge.check()
+            aggregate = intrinsics.finish(plan.v2.aggregations, merge.sums.totals(), count)
+            return v2.result(plan, state.intermediate, checkpoints.encode(aggregate), seed)
+        with plan.runner("server").session(seed) as session:
+            server = v1.Server(plan, session)
+            server.start(state.savepoint)
+            start = server.read(aggregation.merge_accumulators)
+            for partial in partials:
+                # The graph does the merge. Our own sums beside it only show whether it overflows.
+                server.merge(_keep_modular_sums_in_range(aggregation, partial, merge.add(partial)))
+            merge.check(newly_non_finite(start, server.read(aggregation.merge_accumulators)))
+            return server.apply()
+
+
+def check_step(plan: Plan, old: bytes, new: bytes, metrics: Tensors) -> float | None:
+    """Refuses a step that went wrong without raising. Returns how far the model moved."""
+    for name, value in metrics.items():
+        if name.rpartition("/")[2] == "update_non_finite" and value.any():
+            raise RoundError(
+                f"The plan's server step discarded the round's update as not finite ({name}), "
+                "as it does when the total weight is zero. Wait for more uploads, or exclude some."
+            )
+    if not plan.state or (plan.phase == "v2" and not plan.roles["server"][0].nodes):
+        return None
+    floats = [name for name, spec in plan.state.items() if spec.dtype.kind in "fc"]
+    before, after = (_read(CheckpointReader().open(data), floats) for data in (old, new))
+    if diverged := newly_non_finite(before, after):
+        raise RoundError(
+            f"The server step made {diverged[0]} NaN or infinite. Find the uploads that stand "
+            "out and run the round again with --exclude, or use a plan that clips updates."
+        )
+    return distance(before, after)
+
+
+def distance(old: Tensors, new: Tensors) -> float | None:
+    """The L2 distance between two states' model weights; between all floats if none are marked."""
+    floats = [
+        n for n, t in old.items() if t.dtype.kind == "f" and n in new and t.shape == new[n].shape
+    ]
+    squares = 0.0
+    with np.errstate(all="ignore"):
+        for name in [name for name in floats if "model_weights" in name] or floats:
+            change = np.subtract(
+                new[name], old[name], dtype=np.result_type(new[name], "f4")
+            ).ravel()
+            squares += float(np.einsum("i,i->", change, change))
+    return squares**0.5 if floats and np.isfinite(squares) else None
+
+
+class _Merge:
+    def __init__(self, aggregation: Aggregation) -> None:
+        terms = [term.for_merging() for term in aggregation.terms]
+        self.sums = Sums(terms, aggregation.wrap_integers)
+        self._reader = CheckpointReader(term.source for term in terms) if terms else None
+
+    def add(self, partial: bytes) -> Checkpoint | None:
+        if self._reader is None:
+            return None
+        with np.errstate(all="ignore"):
+            self.sums.add(opened := self._reader.open(partial))
+        return opened
+
+    def check(self, diverged: Iterable[str] = ()) -> None:
+        if overflowed := [*self.sums.overflowed(), *diverged]:
+            raise SumOverflowError(overflowed)
+
+
+def _keep_modular_sums_in_range(
+    aggregation: Aggregation, partial: bytes, opened: Checkpoint | None
+) -> bytes:
+    """A V1 merge adds before it reduces, which overflows if the modulus is over half the range.
+
+    Less one modulus, a total means the same and cannot overflow.
+    """
+    shifted = {
+        term.total.name: (opened.tensor(term.total.name) - (modulus - 1) - 1).astype(
+            term.total.dtype
+        )
+        for term in aggregation.terms
+        if opened and term.secure and (modulus := term.secure.modulus)
+        if term.total.dtype.kind == "i"
+        and 2 * (modulus - 1) > np.iinfo(term.total.dtype).max >= modulus
+    }
+    return checkpoints.encode(checkpoints.decode(partial) | shifted) if shifted else partial
+
+
+def _read(savepoint: Checkpoint, names: Iterable[str]) -> Tensors:
+    return {name: savepoint.tensor(name) for name in names if name in savepoint.specs}
+
+
+@contextlib.contextmanager
+def _graph_failures() -> Iterator[None]:
+    try:
+        yield
+    except GraphError as error:
+        raise RoundError(
+            f"The server step failed: {error}. Check that the savepoint belongs to this plan, "
+            "and look for uploads that stand out."
+        ) from None

@@ -1,0 +1,1 @@
+"""Shows a run, and takes its model out."""

@@ -1,0 +1,37 @@
+"""Says whether a plan can run."""
+
+from typing import TypeAlias
+
+from google.protobuf.message import Message
+
+from fedbeam.engine.check import PlanReport, check_plan
+from fedbeam.engine.plan import Plan
+from fedbeam.errors import MissingFileError
+from fedbeam.storage import Location, StorageOptions, read_file
+
+Source: TypeAlias = Location | bytes | Message
+"""A file's path or URL, or its content."""
+
+
+def check(
+    plan: Source, *, phase: str | None = None, storage_options: StorageOptions = None
+) -> PlanReport:
+    """Describes a plan, or raises an error that names what keeps it from running."""
+    return check_plan(read_plan(plan, phase, storage_options))
+
+
+def read_plan(source: Source, phase: str | None, storage_options: StorageOptions) -> Plan:
+    data, name = read_source(source, "plan", storage_options)
+    return Plan(data, phase, name)
+
+
+def read_source(source: Source, kind: str, storage_options: StorageOptions) -> tuple[bytes, str]:
+    """Returns the content, and a name for it to start a message with."""
+    if isinstance(source, Message):
+        source = source.SerializeToString()
+    if isinstance(source, bytes):
+        return source, f"The {kind}"
+    try:
+        return read_file(source, storage_options), f"The {kind} {source}"
+    except MissingFileError:
+        raise MissingFileError(f"The {kind} {source} does not exist. Check the path.") from None

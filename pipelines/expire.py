@@ -1,0 +1,70 @@
+"""Deletes a run's old data."""
+
+import dataclasses
+from collections.abc import Collection
+
+from fedbeam.errors import UsageError
+from fedbeam.ledger import commits
+from fedbeam.ledger.expiry import Expiry
+from fedbeam.ledger.run import Run
+from fedbeam.ledger.sweep import Doomed, find_doomed
+from fedbeam.storage import Location, StorageOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Expired:
+    """Files of one kind and round."""
+
+    kind: str
+    round: int
+    path: str
+    files: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpireResult:
+    deleted: bool
+    """If not, `expired` is what would be."""
+    expired: list[Expired]
+    outside: list[str]
+    """Folders of expired uploads that lie outside the run, and that only you can delete."""
+
+
+def expire(
+    run: Location,
+    keep_uploads: int,
+    keep_savepoints: int | None = None,
+    *,
+    yes: bool = False,
+    storage_options: StorageOptions = None,
+) -> ExpireResult:
+    """Keeps the uploads and savepoints of that many last rounds. Without `yes` it only lists."""
+    if keep_uploads < 0:
+        raise UsageError(f"Cannot keep the uploads of {keep_uploads} rounds. Give 0 or more.")
+    if keep_savepoints is not None and keep_savepoints < 1:
+        raise UsageError("The next round needs the newest savepoint. Keep at least 1.")
+    opened = Run.open(run, storage_options)
+    head, before = opened.head(), Expiry.read(opened)
+    expiry = Expiry(
+        uploads=max(head.round - keep_uploads, before.uploads),
+        savepoints=max(head.round - (keep_savepoints or head.round + 1), before.savepoints),
+    )
+    if yes:
+        commits.finish_publishing(opened, head)
+        expiry.write(opened)
+    expired = []
+    for doomed in list(find_doomed(opened, expiry, head.round)):
+        if sizes := _sizes(opened, doomed):
+            expired.append(Expired(doomed.kind, doomed.round, doomed.path, len(sizes), sum(sizes)))
+        if yes:
+            opened.folder.delete(doomed.path, doomed.names)
+    newly = range(max(before.uploads, opened.info.first_round) + 1, expiry.uploads + 1)
+    folders = (opened.resolve(opened.commit(round).uploads or "") for round in newly)
+    outside = [str(folder) for folder in folders if opened.folder.relative_path(folder) is None]
+    return ExpireResult(yes, expired, outside)
+
+
+def _sizes(run: Run, doomed: Doomed) -> Collection[int]:
+    versions = run.folder.versions(doomed.path)
+    return [versions[name][0] for name in doomed.names or versions if name in versions]

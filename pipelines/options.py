@@ -1,0 +1,34 @@
+"""Beam's options, read strictly."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn, TypeAlias
+
+from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
+
+from fedbeam.errors import UsageError
+
+BeamOptions: TypeAlias = PipelineOptions | Sequence[str] | None
+"""Beam's options, or its flags such as `["--runner=DaskRunner"]`."""
+
+
+class _StrictParser(_BeamArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"Wrong option: {message}. See --help, and Beam's pipeline options.")
+
+
+def parse_options(options: BeamOptions) -> PipelineOptions:
+    """Returns a copy. Beam itself drops a flag that it does not know, so a typo would go unseen."""
+    if isinstance(options, PipelineOptions):
+        return PipelineOptions([], **options.get_all_options(drop_default=True))
+    flags = list(options or ())
+    if flags:
+        _parser().parse_args(flags)
+    return PipelineOptions(flags)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _StrictParser(allow_abbrev=False, add_help=False)
+    for group in {str(group): group for group in PipelineOptions.__subclasses__()}.values():
+        group._add_argparse_args(parser)
+    return parser

@@ -1,0 +1,118 @@
+"""Recomputes past rounds, as one Beam job, and compares them with what was committed."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterable, Iterator
+
+import apache_beam as beam
+
+from fedbeam.errors import CorruptRunError
+from fedbeam.ledger import paths, records
+from fedbeam.ledger.attempts import Shard
+from fedbeam.ledger.expiry import Expiry
+from fedbeam.ledger.ranges import select_rounds
+from fedbeam.ledger.records import Commit
+from fedbeam.ledger.run import Run
+from fedbeam.pipelines.jobs import Launcher, Progress, fold_workers, reporting
+from fedbeam.pipelines.options import BeamOptions
+from fedbeam.storage import Folder, Location, StorageOptions, open_folder
+from fedbeam.transforms.replaying import Replayer, RoundReplay
+from fedbeam.transforms.rounds import FoldShards
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplayResult:
+    rounds: list[RoundReplay]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no round differs. An expired one does not."""
+        return all(each.status != "differs" for each in self.rounds)
+
+
+def replay(
+    run: Location,
+    rounds: str | int | Iterable[int] | None = None,
+    options: BeamOptions = None,
+    *,
+    storage_options: StorageOptions = None,
+    progress: Progress | None = None,
+) -> ReplayResult:
+    """Replays `rounds`, such as `"3-7"`; by default all. It leaves the run as it was."""
+    launcher = Launcher(options)
+    opened = Run.open(run, storage_options)
+    # From a listing, since the search for the last commit stops at a lost one.
+    known = paths.numbers(opened.folder.children(paths.ROUNDS))
+    last = next((r for r in reversed(known) if _was_committed(opened, r)), opened.info.first_round)
+    numbers = select_rounds(opened, rounds, range(opened.info.first_round + 1, last + 1))
+    expiry = Expiry.read(opened)
+    shards, found = [], {}
+    for number in numbers:
+        try:
+            commit = _chained_commit(opened, number, last)
+        except CorruptRunError as error:
+            found[number] = RoundReplay(number, "differs", [f"Broken commit chain: {error}"])
+            continue
+        if not expiry.prevents_replay(number):
+            shards += [Shard(number, position) for position in range(commit.counts.shards)]
+    recomputed = _recompute(opened, shards, launcher, progress) if shards else {}
+    expiry = Expiry.read(opened)  # An expiry may have run beside the job.
+    for number in numbers:
+        if number not in found:
+            finding = recomputed.get(number)
+            gone = finding is None or (finding.causes and expiry.prevents_replay(number))
+            found[number] = RoundReplay(number, "expired") if gone else recomputed[number]
+    return ReplayResult([found[number] for number in numbers])
+
+
+def _was_committed(run: Run, round: int) -> bool:
+    return run.is_committed(round) or run.folder.exists(paths.published(round, paths.METRICS))
+
+
+def _chained_commit(run: Run, round: int, last: int) -> Commit:
+    """Reads a commit, and checks its links to the one before and the one after."""
+    first = run.info.first_round
+    for number in range(round if round > first + 1 else first, min(round + 1, last) + 1):
+        try:
+            commit = run.commit(number)
+        except CorruptRunError:
+            if number > round:  # That round reports it.
+                continue
+            raise
+        before = run.folder.read(paths.RUN) if number == first else run.commit_bytes(number - 1)
+        if commit.previous_sha256 != records.sha256(before):
+            earlier = paths.RUN if number == first else paths.commit(number - 1)
+            raise records.damaged(run.folder.locate(earlier))
+    return run.commit(round)
+
+
+def _recompute(
+    run: Run, shards: list[Shard], launcher: Launcher, progress: Progress | None
+) -> dict[int, RoundReplay]:
+    rounds = {shard.round for shard in shards}
+    with _scratch(run, launcher) as scratch:
+        replayer = Replayer(run, scratch)
+        job = (
+            "Shards" >> beam.Create(shards)
+            | FoldShards(replayer.fold)
+            | "Compare" >> beam.Map(replayer.compare)
+        )
+        with reporting(progress, replayer.finished_rounds, len(rounds)):
+            name = f"replay-{min(rounds)}-{max(rounds)}"
+            launcher.run(job, name=name, workers=fold_workers(run, len(shards)))
+        return {round: replayer.result(round) for round in rounds}
+
+
+@contextlib.contextmanager
+def _scratch(run: Run, launcher: Launcher) -> Iterator[Folder]:
+    """Partials are as private as uploads, and every worker must reach them."""
+    if launcher.is_direct:
+        with tempfile.TemporaryDirectory(prefix="fedbeam-") as folder:
+            yield open_folder(folder)
+        return
+    path = f"{paths.SCRATCH}/{records.new_id()}"
+    try:
+        yield run.folder / path
+    finally:
+        run.folder.delete(path)

@@ -1,0 +1,122 @@
+"""Runs one round as one Beam job."""
+
+import dataclasses
+from collections.abc import Collection
+
+from fedbeam.errors import FedbeamError, NotReadyError, RoundError, UsageError
+from fedbeam.ledger import commits, paths, sources
+from fedbeam.ledger.attempts import Attempt
+from fedbeam.ledger.history import RoundResult, round_result
+from fedbeam.ledger.run import Run
+from fedbeam.ledger.uploads import cut_into_shards, list_uploads
+from fedbeam.pipelines.jobs import Launcher, Progress, fold_workers, reporting
+from fedbeam.pipelines.options import BeamOptions
+from fedbeam.storage import Listing, Location, StorageOptions
+from fedbeam.transforms.rounds import RunRound
+
+
+def run_round(
+    run: Location,
+    round: int | None = None,
+    updates: Location | None = None,
+    options: BeamOptions = None,
+    *,
+    exclude: Collection[str] = (),
+    storage_options: StorageOptions = None,
+    progress: Progress | None = None,
+) -> RoundResult:
+    """Runs the open round. If `round` names one that is committed, returns what that came to."""
+    launcher = Launcher(options)
+    opened, number = _open_round(run, round, updates, storage_options)
+    if opened.is_committed(number):
+        return _already_done(opened, number)
+    try:
+        attempt = _begin(opened, number, updates, exclude)
+    except FedbeamError:
+        if opened.is_committed(number):  # A rival was faster, and its uploads may have expired.
+            return _already_done(opened, number)
+        raise
+    return run_attempt(attempt, launcher, progress)
+
+
+def begin_round(
+    run: Location,
+    round: int | None = None,
+    updates: Location | None = None,
+    *,
+    exclude: Collection[str] = (),
+    storage_options: StorageOptions = None,
+) -> Attempt:
+    """Lists the open round's uploads and draws its seed, for `fedbeam.transforms.RunRound`."""
+    opened, number = _open_round(run, round, updates, storage_options)
+    if opened.is_committed(number):
+        raise RoundError(f"Round {number} of {opened} is committed. Begin a later one.")
+    return _begin(opened, number, updates, exclude)
+
+
+def begin_attempt(
+    run: Run, round: int, source: str, listing: Listing, exclude: Collection[str]
+) -> Attempt:
+    start, settings = run.start(round), run.info.settings
+    exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+    if source == paths.numbered(paths.UPLOADS, round):
+        exclude += [path for path in start.stale if path in listing]
+    shards = cut_into_shards(listing, exclude, settings.shard_size)
+    if (count := sum(len(shard.uploads) for shard in shards)) < settings.min_clients:
+        raise NotReadyError(
+            f"Round {round} has {count} uploads in {run.resolve(source)} and needs "
+            f"{settings.min_clients}. Run it again when more have arrived."
+        )
+    return Attempt.begin(run, round, start, source, shards)
+
+
+def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None) -> RoundResult:
+    run, shards = attempt.run, attempt.counts.shards
+    try:
+        with reporting(progress, attempt.folded_shards, shards):
+            name = f"round-{attempt.round}"
+            launcher.run(RunRound(attempt), name=name, workers=fold_workers(run, shards))
+    except FedbeamError as error:
+        if not run.is_committed(attempt.round):
+            failure = attempt.failure() or error
+            # After any other failure a commit may still be on its way, and need these files.
+            if isinstance(failure, NotReadyError | RoundError):
+                attempt.discard()
+            raise failure from error.__cause__
+    commit = commits.finish_publishing(run, run.commit(attempt.round))
+    if commit.attempt != attempt.id:
+        attempt.discard()
+        return _already_done(run, attempt.round)
+    return round_result(run, commit)
+
+
+def _open_round(
+    location: Location, round: int | None, updates: Location | None, options: StorageOptions
+) -> tuple[Run, int]:
+    if updates is not None and round is None:
+        raise UsageError(
+            "--updates needs --round: without it, a retry would count the same uploads in the "
+            "next round. Say which round they are for."
+        )
+    run = Run.open(location, options)
+    last = commits.finish_publishing(run, run.head()).round
+    if round is not None and round <= run.info.first_round:
+        first = run.info.first_round + 1
+        raise UsageError(f"{run} has no round {round} to run: its first is round {first}.")
+    if round is not None and round > last + 1:
+        raise NotReadyError(f"Round {round} of {run} is not open yet. Run round {last + 1} first.")
+    return run, round or last + 1
+
+
+def _begin(run: Run, round: int, updates: Location | None, exclude: Collection[str]) -> Attempt:
+    own = paths.numbered(paths.UPLOADS, round)
+    folder = run.folder / own if updates is None else run.open_beside(updates)
+    listing = list_uploads(folder)
+    if updates is not None:
+        sources.require_uncounted(run, round, folder, listing)
+    return begin_attempt(run, round, sources.source_name(run, folder), listing, exclude)
+
+
+def _already_done(run: Run, round: int) -> RoundResult:
+    commit = commits.finish_publishing(run, run.commit(round))
+    return dataclasses.replace(round_result(run, commit), already_done=True)

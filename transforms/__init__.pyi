@@ -1,0 +1,3 @@
+from .rounds import CommitRound, FoldShards, RunRound
+
+__all__ = ["CommitRound", "FoldShards", "RunRound"]
