@@ -1,0 +1,62 @@
+"""Compile a TensorFlow Federated process into a plan and an initial checkpoint.
+
+NAME is a LearningProcess, an IterativeProcess, an (initialize, next) pair, a (form, initial state)
+pair, or a function that returns one. Its client data is serialized tf.Examples, or whatever
+--preprocess makes of them.
+"""
+
+import argparse
+import logging
+
+from fedbeam.cli import arguments as shared
+from fedbeam.cli.printing import say, table
+
+EXAMPLE = (
+    "fedbeam compile examples/digits.py:process --preprocess examples/digits.py:preprocess "
+    "--out build/digits"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="MODULE:NAME", help="the process; file.py:NAME works too")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", help="where plan.pb and initial.ckpt go"
+    )
+    shared.add_phase(parser)
+    parser.add_argument(
+        "--preprocess",
+        metavar="MODULE:NAME",
+        help="a function or TFF computation from serialized examples to the process's client data",
+    )
+    parser.add_argument(
+        "--selector",
+        action="append",
+        metavar="URI",
+        help="a collection that devices read, once for each client dataset, in the struct's order "
+        "(default: app:/examples, or app:/FIELD)",
+    )
+    parser.add_argument(
+        "--no-tflite", action="store_true", help="leave out the client graph for Android devices"
+    )
+    shared.add_storage_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fedbeam.compiler import compile_plan
+    from fedbeam.compiler.plans import CHECKPOINT_FILE, PLAN_FILE
+    from fedbeam.compiler.user_code import load
+    from fedbeam.storage import open_folder
+
+    logging.getLogger("fedbeam.compiler").addHandler(logging.StreamHandler())
+    folder = open_folder(arguments.out, arguments.storage_options)
+    plan, _ = compile_plan(
+        load(arguments.source),
+        out=folder,
+        phase=arguments.phase,
+        preprocess=load(arguments.preprocess) if arguments.preprocess else None,
+        selectors=arguments.selector,
+        tflite=not arguments.no_tflite,
+    )
+    phase = "V2" if plan.phase[0].HasField("server_phase_v2") else "V1"
+    rows = [("plan", folder.locate(PLAN_FILE)), ("checkpoint", folder.locate(CHECKPOINT_FILE))]
+    say(f"Compiled a {phase} plan. Start a run with `fedbeam init`.", *table(rows, "  "))

@@ -1,0 +1,135 @@
+"""Says why a computation cannot be a plan, before TFF's compiler fails on it less clearly."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from fedbeam.compiler.federated import tff
+from fedbeam.compiler.values import METRICS, STATE, tensor_specs, unplaced
+from fedbeam.errors import PlanError
+
+_SIGNATURE = "(state@SERVER, data@CLIENTS) -> (state@SERVER, metrics@SERVER)"
+
+Block: TypeAlias = tff.framework.ComputationBuildingBlock
+
+
+def check_next(computation: tff.Computation) -> None:
+    """Raises a PlanError unless the computation has the form of one round."""
+    _check_signature(computation.type_signature)
+    _check_is_tensorflow(computation, "next")
+    block = tff.framework.to_call_dominant(computation.to_building_block())
+    intrinsics = list(intrinsics_of(block))
+    for intrinsic in intrinsics:
+        if intrinsic.uri.endswith("_select"):
+            raise PlanError(
+                f"next uses tff.{intrinsic.uri}, which TFF cannot compile for a plan. "
+                "Broadcast the whole value and pick from it on the clients."
+            )
+    if not any(intrinsic.intrinsic_def().aggregation_kind for intrinsic in intrinsics):
+        raise no_aggregation_error()
+    _check_one_trip(block)
+
+
+def check_initialize(initialize: tff.Computation, state_type: tff.Type) -> None:
+    signature = initialize.type_signature
+    if signature.parameter is not None:
+        raise PlanError(
+            f"initialize takes arguments ({signature.parameter}), but it must take none. "
+            "Fix their values inside it. In a pair, initialize comes before next."
+        )
+    at_server = _is_at(signature.result, tff.SERVER) or signature.result == unplaced(
+        signature.result
+    )
+    if not at_server or not unplaced(state_type).is_assignable_from(unplaced(signature.result)):
+        raise PlanError(
+            f"initialize returns the state {signature.result}, which does not fit next's first "
+            f"argument, {state_type}. Make the two types the same."
+        )
+    _check_is_tensorflow(initialize, "initialize")
+
+
+def no_aggregation_error() -> PlanError:
+    return PlanError(
+        "next has no aggregation whose result it uses, so clients would send nothing. "
+        "Aggregate a client value, with tff.federated_sum for example."
+    )
+
+
+def intrinsics_of(block: Block) -> Iterator[tff.framework.Intrinsic]:
+    return (part for part in _walk(block) if isinstance(part, tff.framework.Intrinsic))
+
+
+def result_types(signature: tff.FunctionType) -> tuple[tff.Type, tff.Type]:
+    """The types of the new state and of the metrics, without their placements."""
+    state, metrics = unplaced(signature.result)
+    return state, metrics
+
+
+def _check_signature(signature: tff.FunctionType) -> None:
+    parameter, result = signature.parameter, signature.result
+    if not (
+        _is_pair(parameter)
+        and _is_at(parameter[0], tff.SERVER)
+        and _is_at(parameter[1], tff.CLIENTS)
+    ):
+        raise PlanError(
+            f"next must take two arguments, the state and the client data, but takes {parameter}. "
+            f"Give it the signature {_SIGNATURE}."
+        )
+    state = unplaced(parameter[0])
+    tensor_specs(state, STATE)
+    if not (_is_pair(unplaced(result)) and _is_at(result, tff.SERVER)):
+        raise PlanError(
+            f"next must return the state and the metrics, both at the server, but returns "
+            f"{result}. Give it the signature {_SIGNATURE}; with no metrics, return `state, ()`."
+        )
+    new_state, metrics = result_types(signature)
+    if not state.is_assignable_from(new_state):
+        raise PlanError(
+            f"next returns the state {new_state}, which does not fit its first argument, {state}. "
+            "Return the state first and the metrics second, and declare a dimension that changes "
+            "as None."
+        )
+    tensor_specs(metrics, METRICS)
+
+
+def _check_is_tensorflow(computation: tff.Computation, role: str) -> None:
+    for part in _walk(computation.to_building_block()):
+        if isinstance(part, tff.framework.CompiledComputation) and part.proto.HasField("xla"):
+            raise PlanError(
+                f"{role} holds a JAX computation, {part.type_signature}, and a plan holds only "
+                "TensorFlow graphs. Write that part with tff.tensorflow.computation."
+            )
+
+
+def _check_one_trip(block: Block) -> None:
+    """In call-dominant form, each intrinsic call is a local that names the locals before it."""
+    aggregates: set[str] = set()
+    for name, value in getattr(block.result, "locals", []):
+        kinds = [intrinsic.intrinsic_def() for intrinsic in intrinsics_of(value)]
+        references = (part for part in _walk(value) if isinstance(part, tff.framework.Reference))
+        follows = any(reference.name in aggregates for reference in references)
+        if follows and any(kind.broadcast_kind for kind in kinds):
+            raise PlanError(
+                "next has a broadcast that depends on an aggregate, but a round reaches the "
+                "clients only once. Keep the aggregate in the state and broadcast it next round."
+            )
+        if follows or any(kind.aggregation_kind for kind in kinds):
+            aggregates.add(name)
+
+
+def _walk(block: Block) -> Iterator[Block]:
+    pending = [block]
+    while pending:
+        part = pending.pop()
+        yield part
+        pending.extend(part.children())
+
+
+def _is_pair(tff_type: tff.Type | None) -> bool:
+    return isinstance(tff_type, tff.StructType) and len(tff_type) == 2
+
+
+def _is_at(tff_type: tff.Type, placement: tff.framework.PlacementLiteral) -> bool:
+    if isinstance(tff_type, tff.StructType):
+        return all(_is_at(field, placement) for field in tff_type)
+    return isinstance(tff_type, tff.FederatedType) and tff_type.placement is placement

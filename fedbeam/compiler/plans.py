@@ -1,0 +1,135 @@
+"""From a TFF process to a plan and its initial checkpoint."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fedbeam import checkpoints
+from fedbeam.compiler.checks import check_next, intrinsics_of
+from fedbeam.compiler.client_data import Selectors, as_preprocessing, example_selectors
+from fedbeam.compiler.client_graph import ClientWork, add_client
+from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
+from fedbeam.compiler.initial_state import initial_tensors
+from fedbeam.compiler.signature import standard_next
+from fedbeam.compiler.sources import (
+    DistributeAggregateForm,
+    MapReduceForm,
+    as_process,
+    deserialized,
+)
+from fedbeam.compiler.tflite import add_tflite_graph
+from fedbeam.compiler.v1 import add_v1_server
+from fedbeam.compiler.v2 import add_v2_server
+from fedbeam.compiler.v2_intrinsics import check_has_v2_name
+from fedbeam.errors import PlanError, UsageError
+from fedbeam.protos import plan_pb2
+from fedbeam.storage import Location, open_folder
+
+PLAN_FILE = "plan.pb"
+CHECKPOINT_FILE = "initial.ckpt"
+
+_mapreduce = tff.backends.mapreduce
+
+
+class CompiledPlan(NamedTuple):
+    plan: plan_pb2.Plan
+    checkpoint: bytes
+
+    def save(self, folder: Location) -> None:
+        plan = self.plan.SerializeToString(deterministic=True)
+        open_folder(folder).write_all({PLAN_FILE: plan, CHECKPOINT_FILE: self.checkpoint})
+
+
+def compile_plan(
+    *source: Any,
+    out: Location | None = None,
+    phase: str | None = None,
+    preprocess: Callable[..., Any] | None = None,
+    selectors: Selectors = None,
+    tflite: bool = True,
+) -> CompiledPlan:
+    """Compiles a process, `initialize, next`, `form, initial_state`, or a function that gives one.
+
+    Args:
+        out: A folder in which to write plan.pb and initial.ckpt.
+        phase: "v1" or "v2". By default V2 where the computation allows it, else V1.
+        preprocess: Turns a dataset of serialized examples into next's client data.
+        selectors: A collection URI or ExampleSelector for each client dataset.
+        tflite: Whether to add the client graph for Android devices.
+    """
+    process = as_process(source[0] if len(source) == 1 else source)
+    computation = _as_computation(process.next)
+    check_next(computation)
+    tensors = initial_tensors(process.initial, computation.type_signature.parameter[0])
+    plan = compile_next(
+        process.next, phase=phase, preprocess=preprocess, selectors=selectors, tflite=tflite
+    )
+    compiled = CompiledPlan(plan, checkpoints.encode(tensors))
+    if out is not None:
+        compiled.save(out)
+    return compiled
+
+
+def compile_next(
+    next_round: Any,
+    *,
+    phase: str | None = None,
+    preprocess: Callable[..., Any] | None = None,
+    selectors: Selectors = None,
+    tflite: bool = True,
+) -> plan_pb2.Plan:
+    """Compiles a next computation, or a form of one, with no initial state."""
+    if phase not in (None, "v1", "v2"):
+        raise UsageError(f"There is no phase {phase!r}. Choose v1 or v2.")
+    computation = _as_computation(next_round)
+    check_next(computation)
+    if preprocess is not None:
+        data_type = computation.type_signature.parameter[1]
+        preprocess = as_preprocessing(deserialized(preprocess), data_type)
+        next_round = None
+    computation = standard_next(computation, preprocess)
+    chosen = example_selectors(computation.type_signature.parameter[1], selectors)
+    try:
+        plan, work = _server_side(computation, next_round, phase or "v2")
+    except PlanError:
+        if phase:
+            raise
+        plan, work = _server_side(computation, next_round, "v1")
+    add_client(plan, work, chosen)
+    if tflite:
+        add_tflite_graph(plan)
+    return plan
+
+
+def _as_computation(next_round: Any) -> tff.Computation:
+    if isinstance(next_round, MapReduceForm):
+        return _mapreduce.get_computation_for_map_reduce_form(next_round)
+    if isinstance(next_round, DistributeAggregateForm):
+        return _mapreduce.get_computation_for_distribute_aggregate_form(next_round)
+    return deserialized(next_round)
+
+
+def _server_side(
+    computation: tff.Computation, given: Any, phase: str
+) -> tuple[plan_pb2.Plan, ClientWork]:
+    """A form that the user gave is used as it is, so that its positions name the tensors."""
+    plan = plan_pb2.Plan(version=1, phase=[plan_pb2.Plan.Phase()])
+    if phase == "v1":
+        form = given if isinstance(given, MapReduceForm) else _form(computation, phase)
+        return plan, add_v1_server(plan, form)
+    for intrinsic in intrinsics_of(computation.to_building_block()):
+        if intrinsic.intrinsic_def().aggregation_kind:
+            check_has_v2_name(intrinsic.uri)
+    form = given if isinstance(given, DistributeAggregateForm) else _form(computation, phase)
+    return plan, add_v2_server(plan, form)
+
+
+def _form(computation: tff.Computation, phase: str) -> Any:
+    try:
+        if phase == "v1":
+            return _mapreduce.get_map_reduce_form_for_computation(computation, WITHOUT_GRAPPLER)
+        return _mapreduce.get_distribute_aggregate_form_for_computation(computation)
+    except Exception as error:  # TFF's compiler has no common base for its errors.
+        raise PlanError(
+            f"TFF cannot split next into a {phase.upper()} plan: {str(error)[:500]}\n"
+            "Keep to one trip: broadcast, work on the clients, aggregate, update the state."
+        ) from error

@@ -1,0 +1,145 @@
+"""Runs rounds with simulated clients."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+
+from fedbeam.errors import NotReadyError, RoundError, UsageError
+from fedbeam.ledger import commits, paths, records
+from fedbeam.ledger.history import RoundResult
+from fedbeam.ledger.run import Run
+from fedbeam.ledger.uploads import client_name, list_uploads
+from fedbeam.pipelines.jobs import Launcher, Progress, cores, reporting
+from fedbeam.pipelines.options import BeamOptions
+from fedbeam.pipelines.round import run_round
+from fedbeam.pipelines.simulate_data import Population, find_population
+from fedbeam.storage import Folder, Location, StorageOptions
+from fedbeam.transforms.simulate import (
+    Client,
+    Failure,
+    SimulateClients,
+    SimulatedRound,
+    load_client_runner,
+)
+
+_LOG = logging.getLogger(__name__)
+_GOAL = "simulation.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Goal:
+    """Outlives a kill, so that the same command finishes its rounds and does not start as many."""
+
+    request: str
+    last_round: int
+
+
+def simulate(
+    run: Location,
+    data: Location,
+    clients: int,
+    rounds: int = 1,
+    options: BeamOptions = None,
+    *,
+    seed: int = 0,
+    storage_options: StorageOptions = None,
+    on_round: Callable[[RoundResult], None] = lambda result: None,
+    on_setback: Callable[[str], None] = _LOG.warning,
+    progress: Progress | None = None,
+) -> list[RoundResult]:
+    """Runs `rounds` more rounds, each with `clients` clients sampled from the files in `data`.
+
+    The same call after an interruption runs only what is left. A client that fails is left out of
+    its round and reported to `on_setback`.
+    """
+    launcher = Launcher(options)
+    opened = Run.open(run, storage_options)
+    folder = opened.open_beside(data)
+    population = find_population(folder, load_client_runner(opened).collections)
+    _check_counts(opened, folder, population, clients, rounds)
+    if ignored := population.ignored:
+        on_setback(
+            f"Ignoring {len(ignored):,} of the files in {folder}, such as {ignored[0]}: "
+            "a client's file is named <client>.tfrecord."
+        )
+    results = []
+    for number in _rounds_to_run(opened, rounds, request=f"{rounds} {clients} {seed} {folder}"):
+        sample = population.sample(clients, seed, number)
+        failures = _run_clients(opened, number, folder, sample, launcher, progress)
+        for failure in failures:
+            on_setback(f"Round {number}: client {failure.client} failed: {failure.reason}")
+        results.append(_finish_round(opened, number, options, failures))
+        on_round(results[-1])
+    opened.folder.delete(paths.PRIVATE, [_GOAL])
+    return results
+
+
+def _check_counts(
+    run: Run, data: Folder, population: Population, clients: int, rounds: int
+) -> None:
+    if rounds < 1:
+        raise UsageError(f"Cannot simulate {rounds} rounds. Give 1 or more.")
+    if clients < (least := run.info.settings.min_clients):
+        raise UsageError(
+            f"--clients {clients} is below the run's --min-clients. Give {least} or more."
+        )
+    if clients > (most := len(population.clients)):
+        other = f", and other files such as {population.ignored[0]}" if population.ignored else ""
+        raise UsageError(
+            f"Cannot sample {clients} clients: {data} has the .tfrecord files of {most}{other}. "
+            "Lower --clients, or add files."
+        )
+
+
+def _rounds_to_run(run: Run, rounds: int, request: str) -> range:
+    last = commits.finish_publishing(run, run.head()).round
+    path = f"{paths.PRIVATE}/{_GOAL}"
+    if run.folder.exists(path):
+        goal = records.load(run.folder.read(path), _Goal, run.folder.locate(path))
+        if goal.request == request and last <= goal.last_round:
+            return range(last + 1, goal.last_round + 1)
+    run.folder.write(path, records.dump(_Goal(request, last + rounds)))
+    return range(last + 1, last + rounds + 1)
+
+
+def _run_clients(
+    run: Run,
+    number: int,
+    data: Folder,
+    sample: Sequence[Client],
+    launcher: Launcher,
+    progress: Progress | None,
+) -> list[Failure]:
+    """Runs those that have no upload yet. An upload appears whole or not at all."""
+    uploads = run.folder / paths.numbered(paths.UPLOADS, number)
+    done = set(map(client_name, list_uploads(uploads)))
+    waiting = [client for client in sample if client.name not in done]
+    if not waiting or run.is_committed(number):
+        return []
+    notes = f"{paths.SCRATCH}/{records.new_id()}"
+    job = SimulateClients(
+        SimulatedRound(run, number, run.start(number).files, data, notes), waiting
+    )
+    try:
+        with reporting(progress, lambda: len(list_uploads(uploads)) - len(done), len(waiting)):
+            launcher.run(job, name=f"clients-{number}", workers=min(cores(), len(waiting)))
+        found = (f"{notes}/{name}" for name in list_uploads(run.folder / notes))
+        failures = [records.load(run.folder.read(path), Failure, path) for path in found]
+    finally:
+        run.folder.delete(notes)
+    return sorted(failures, key=lambda failure: failure.client)
+
+
+def _finish_round(
+    run: Run, number: int, options: BeamOptions, failures: Sequence[Failure]
+) -> RoundResult:
+    try:
+        return run_round(run.folder, number, options=options)
+    except NotReadyError as error:
+        if not failures:
+            raise
+        raise RoundError(
+            f"Round {number} has fewer good uploads than the run's --min-clients, "
+            f"{run.info.settings.min_clients}, as {len(failures):,} of its clients failed "
+            f"({failures[0].client}: {failures[0].reason}). Mend their data, or raise --clients."
+        ) from error
