@@ -11,6 +11,7 @@ from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import note
 from fedbeam.cli.signals import stop_on_signal
 from fedbeam.cli.summaries import say_round
+from fedbeam.cli.tensorboard import add_tensorboard, with_tensorboard
 
 EXAMPLE = "fedbeam watch gs://bucket/digits --goal 500 --deadline 10m"
 
@@ -18,6 +19,7 @@ EXAMPLE = "fedbeam watch gs://bucket/digits --goal 500 --deadline 10m"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
     shared.add_schedule(parser)
+    add_tensorboard(parser)
     shared.add_beam_options(parser)
 
 
@@ -30,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.rounds,
             arguments.beam_options,
             storage_options=arguments.storage_options,
-            on_round=say_round,
+            on_round=with_tensorboard(arguments, say_round),
             on_setback=lambda error: note(f"Still watching. {error}"),
             stop=stop,
         )

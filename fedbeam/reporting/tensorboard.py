@@ -1,0 +1,100 @@
+"""TensorBoard's event files, made from a run's history.
+
+A file's bytes depend on the history alone, and a later round only adds to their end. So a restart,
+or a second writer, repeats what is there and doubles no point.
+"""
+
+import datetime
+import os
+import re
+import struct
+
+from tensorboardX.proto.event_pb2 import Event
+
+from fedbeam.checkpoints.table import crc32c, mask
+from fedbeam.errors import StorageError, UsageError
+from fedbeam.ledger.history import read_metrics
+from fedbeam.ledger.run import Run
+from fedbeam.reporting.metrics import curves
+from fedbeam.reporting.reading import committed_rounds, read_many
+from fedbeam.storage import Location, StorageOptions
+
+# An object cannot be appended to, so this bounds what each round has to send again.
+_ROUNDS_IN_A_FILE = 1000
+_FILE_NAME = re.compile(r"events\.out\.tfevents\.[0-9]+\.fedbeam-(\w+)-([0-9]+)")
+
+
+class EventFiles:
+    def __init__(
+        self, run: Location, folder: Location, *, storage_options: StorageOptions = None
+    ) -> None:
+        self._run = Run.open(run, storage_options)
+        self.folder = self._run.open_beside(folder)
+        found = list(filter(None, map(_FILE_NAME.fullmatch, self.folder.children())))
+        if any(match[1] != self._run.info.id for match in found):
+            raise UsageError(
+                f"{self.folder} holds the events of another run, and TensorBoard would draw the "
+                "two as one curve. Give each run a folder of its own."
+            )
+        # Every file but the last is complete.
+        self._first = max((int(match[2]) for match in found), default=0)
+        self._records: list[bytes] = []
+
+    def update(self) -> None:
+        """Adds the committed rounds that are not there yet."""
+        rounds = committed_rounds(self._run)
+        self._first = max(self._first, rounds.start)
+        while True:
+            stop = self._first + _ROUNDS_IN_A_FILE
+            missing = range(self._first + len(self._records), min(stop, rounds.stop))
+            if missing:
+                records = [*self._records, *read_many(self._run, self._round_record, missing)]
+                self._write(records)
+                self._records = records
+            if rounds.stop <= stop:
+                return
+            self._first, self._records = stop, []
+
+    def _round_record(self, round: int) -> bytes:
+        commit = self._run.commit(round)
+        values = {
+            **read_metrics(self._run, commit),
+            "fedbeam/accepted": commit.counts.accepted,
+            "fedbeam/rejected": commit.counts.rejected,
+            "fedbeam/seconds": commit.seconds,
+            "fedbeam/moved": commit.moved,
+        }
+        event = Event(step=round, wall_time=_timestamp(commit.committed_at))
+        for name, value in values.items():
+            for suffix, number in ({} if value is None else curves(value)).items():
+                event.summary.value.add(tag=name + suffix, simple_value=number)
+        return _framed(event)
+
+    def _write(self, records: list[bytes]) -> None:
+        info = self._run.info
+        created = _timestamp(info.created_at)
+        name = f"events.out.tfevents.{int(created)}.fedbeam-{info.id}-{self._first:09d}"
+        data = _framed(Event(wall_time=created, file_version="brain.Event:2")) + b"".join(records)
+        if not (self.folder.is_local and self.folder.exists(name)):
+            self.folder.write(name, data, durable=False)
+            return
+        # In place, since TensorBoard keeps a local file open and would not see it replaced.
+        try:
+            with open(self.folder.locate(name), "r+b") as file:
+                file.write(data[file.seek(0, os.SEEK_END) :])
+        except OSError as error:
+            raise StorageError(
+                f"Cannot add to {self.folder.locate(name)}: {error.strerror}. "
+                "Check its permissions, and the space on its disk."
+            ) from None
+
+
+def _framed(event: Event) -> bytes:
+    """As a TFRecord."""
+    data = event.SerializeToString(deterministic=True)
+    parts = (struct.pack("<Q", len(data)), data)
+    return b"".join(part + struct.pack("<I", mask(crc32c(part))) for part in parts)
+
+
+def _timestamp(time: str) -> float:
+    return datetime.datetime.fromisoformat(time).timestamp()
