@@ -1,11 +1,13 @@
 """Says why a computation cannot be a plan, before TFF's compiler fails on it less clearly."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
 from fedbeam.compiler.federated import tff
+from fedbeam.compiler.user_code import summary
 from fedbeam.compiler.values import METRICS, STATE, tensor_specs, unplaced
-from fedbeam.errors import PlanError
+from fedbeam.errors import FedbeamError, PlanError
 
 _SIGNATURE = "(state@SERVER, data@CLIENTS) -> (state@SERVER, metrics@SERVER)"
 
@@ -45,6 +47,17 @@ def check_initialize(initialize: tff.Computation, state_type: tff.Type) -> None:
             f"argument, {state_type}. Make the two types the same."
         )
     _check_is_tensorflow(initialize, "initialize")
+
+
+@contextlib.contextmanager
+def refusing(what: str, remedy: str) -> Iterator[None]:
+    """TFF's errors have no common base, and some quote a whole computation."""
+    try:
+        yield
+    except FedbeamError:
+        raise
+    except Exception as error:
+        raise PlanError(f"{what}: {summary(error)}. {remedy}") from error
 
 
 def no_aggregation_error() -> PlanError:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fedbeam.compiler.checks import refusing
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import leaves, unplaced
 from fedbeam.errors import PlanError
@@ -23,13 +24,10 @@ def as_preprocessing(
     """Checks, and if need be traces, the step from serialized examples to next's client data."""
     data_type = unplaced(data_type)
     if not isinstance(preprocess, tff.Computation):
-        try:
-            preprocess = tff.tensorflow.computation(lambda data: preprocess(data), EXAMPLES)
-        except Exception as error:
-            raise PlanError(
-                f"The preprocessing failed on a dataset of serialized examples: {error}\n"
-                "Give a function from one tf.data.Dataset of strings to next's client data."
-            ) from error
+        function = preprocess
+        remedy = "Give a function from one tf.data.Dataset of strings to next's client data."
+        with refusing("The preprocessing failed on a dataset of serialized examples", remedy):
+            preprocess = tff.tensorflow.computation(lambda data: function(data), EXAMPLES)
     signature = preprocess.type_signature
     if signature.parameter is None or not data_type.is_assignable_from(signature.result):
         raise PlanError(

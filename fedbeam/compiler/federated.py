@@ -1,5 +1,6 @@
 """TensorFlow Federated, imported quietly. Import it from here only."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -42,6 +43,13 @@ def temporary_runtime() -> Iterator[None]:
             yield
     finally:
         gc.collect()  # TFF stops its worker in a finalizer, and offers no other way.
+
+
+@atexit.register
+def _end_default_runtime() -> None:
+    """Left to the interpreter's shutdown, that finalizer prints an error and stops nothing."""
+    tff.test.set_no_default_context()
+    gc.collect()
 
 
 __all__ = ["WITHOUT_GRAPPLER", "MissingTffError", "computation_pb2", "temporary_runtime", "tff"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedbeam.compiler.checks import check_initialize
+from fedbeam.compiler.checks import check_initialize, refusing
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.inlining import as_local, evaluate
 from fedbeam.compiler.nodes import Nodes, ancestors
@@ -19,7 +19,8 @@ def initial_tensors(initial: Any, state_type: tff.Type) -> dict[str, np.ndarray]
     if not isinstance(initial, tff.Computation):
         return to_tensors(initial, state_type)
     check_initialize(initial, state_type)
-    values = evaluate(_with_secret_seeds(as_local(initial)))
+    with refusing("initialize failed", "Check that it runs, and does so at the server alone."):
+        values = evaluate(_with_secret_seeds(as_local(initial)))
     return dict(zip(tensor_specs(state_type, STATE), values, strict=True))
 
 

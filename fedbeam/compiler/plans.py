@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fedbeam import checkpoints
-from fedbeam.compiler.checks import check_next, intrinsics_of
+from fedbeam.compiler.checks import check_next, intrinsics_of, refusing
 from fedbeam.compiler.client_data import Selectors, as_preprocessing, example_selectors
 from fedbeam.compiler.client_graph import ClientWork, add_client
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
@@ -113,23 +113,19 @@ def _server_side(
 ) -> tuple[plan_pb2.Plan, ClientWork]:
     """A form that the user gave is used as it is, so that its positions name the tensors."""
     plan = plan_pb2.Plan(version=1, phase=[plan_pb2.Plan.Phase()])
-    if phase == "v1":
-        form = given if isinstance(given, MapReduceForm) else _form(computation, phase)
-        return plan, add_v1_server(plan, form)
-    for intrinsic in intrinsics_of(computation.to_building_block()):
-        if intrinsic.intrinsic_def().aggregation_kind:
-            check_has_v2_name(intrinsic.uri)
-    form = given if isinstance(given, DistributeAggregateForm) else _form(computation, phase)
-    return plan, add_v2_server(plan, form)
-
-
-def _form(computation: tff.Computation, phase: str) -> Any:
-    try:
+    remedy = (
+        "Keep to one trip: broadcast, map TensorFlow computations, aggregate, update the state."
+    )
+    with refusing(f"TFF cannot make a {phase.upper()} plan of next", remedy):
         if phase == "v1":
-            return _mapreduce.get_map_reduce_form_for_computation(computation, WITHOUT_GRAPPLER)
-        return _mapreduce.get_distribute_aggregate_form_for_computation(computation)
-    except Exception as error:  # TFF's compiler has no common base for its errors.
-        raise PlanError(
-            f"TFF cannot split next into a {phase.upper()} plan: {str(error)[:500]}\n"
-            "Keep to one trip: broadcast, work on the clients, aggregate, update the state."
-        ) from error
+            if not isinstance(given, MapReduceForm):
+                given = _mapreduce.get_map_reduce_form_for_computation(
+                    computation, WITHOUT_GRAPPLER
+                )
+            return plan, add_v1_server(plan, given)
+        for intrinsic in intrinsics_of(computation.to_building_block()):
+            if intrinsic.intrinsic_def().aggregation_kind:
+                check_has_v2_name(intrinsic.uri)
+        if not isinstance(given, DistributeAggregateForm):
+            given = _mapreduce.get_distribute_aggregate_form_for_computation(computation)
+        return plan, add_v2_server(plan, given)

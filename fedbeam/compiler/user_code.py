@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import sys
 import sysconfig
+import textwrap
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,11 @@ _LIBRARIES = (
 )
 
 
+def summary(error: Exception) -> str:
+    """The error on one line of bounded length."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 600).rstrip(".")
+
+
 @contextlib.contextmanager
 def user_code(what: str) -> Iterator[None]:
     """Reports a failure by the user's own last line, and leaves no TFF worker running."""
@@ -37,7 +43,7 @@ def user_code(what: str) -> Iterator[None]:
             frames = traceback.extract_tb(error.__traceback__)
             own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
             place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-            failure = f"{what} failed{place}: {type(error).__name__}: {error}\nMend that code."
+            failure = f"{what} failed{place}: {summary(error)}. Mend that code."
     if failure:
         raise PlanError(failure)
 

@@ -23,6 +23,7 @@ from fedbeam.protos import plan_pb2
 from fedbeam.protos.graphs_pb2 import GraphDef
 
 _ALIGNMENT = 64
+_LONGEST_CAUSE = 300
 
 Examples = Callable[[str], Sequence[bytes]]
 """Gives the serialized examples of a collection URI."""
@@ -78,7 +79,7 @@ class ClientRunner:
             fetches = [*self._saved.values(), *self._secure]
             with client_ops.serving(datasets) as token, _explained():
                 feeds = {self._token: token, **self._constants, **self._files(session, client_init)}
-                values = list(map(_fetched, session.run(self._targets, feeds, fetches)))
+                values = session.run(self._targets, feeds, fetches)
             written = None if self._saved else session.take_file("update")
         plain = dict(zip(self._saved, values, strict=False))
         secure = dict(zip(self._secure, values[len(plain) :], strict=True))
@@ -162,10 +163,6 @@ def _aligned(tensor: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _fetched(value: object) -> np.ndarray:
-    return np.asarray(value, object if isinstance(value, bytes) else None)
-
-
 def _as_array(tensor: Message) -> np.ndarray:
     message = tf.make_tensor_proto(0)
     message.ParseFromString(tensor.SerializeToString())
@@ -178,6 +175,12 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except GraphError as error:
-        lines = getattr(error.__context__, "message", "").strip().splitlines()
-        cause = re.sub(r"\{\{.*?\}\}", "", lines[0]).strip() if lines else "no more is known"
-        raise GraphError(f"{error}: {cause}") from None
+        message = getattr(error.__context__, "message", "")
+        raise GraphError(f"{error}: {_first_line(message)}") from None
+    except UnicodeDecodeError as error:  # TensorFlow cannot raise an error that quotes raw bytes.
+        message = error.object.decode(errors="backslashreplace")
+        raise GraphError(f"the plan's graph failed: {_first_line(message)}") from None
+
+
+def _first_line(message: str) -> str:
+    return re.sub(r"\{\{.*?\}\}", "", message).strip().partition("\n")[0][:_LONGEST_CAUSE]
