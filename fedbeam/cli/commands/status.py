@@ -1,32 +1,86 @@
-"""Show where a run stands."""
+"""Show where a run stands.
+
+By default: the plan, the last 20 rounds, signs of trouble, rejections by reason, evaluations and
+the open round.
+"""
 
 import argparse
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import fedbeam
 from fedbeam.cli import arguments as shared
-from fedbeam.cli.printing import say, say_json, table
-from fedbeam.cli.summaries import round_json
+from fedbeam.cli import round_views, run_views
+from fedbeam.cli.printing import say, say_json
+from fedbeam.cli.spreadsheets import say_csv
+from fedbeam.errors import UsageError
 
-EXAMPLE = "fedbeam status runs/digits"
+EXAMPLE = "fedbeam status runs/digits\n  fedbeam status runs/digits --round 7 --outliers"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
-    parser.add_argument("--all", action="store_true", help="every round, not only the last 20")
+    rounds = parser.add_mutually_exclusive_group()
+    rounds.add_argument("--all", action="store_true", help="every round, not only the last 20")
+    rounds.add_argument("--round", type=int, metavar="N", help="list this round's uploads")
+    parser.add_argument(
+        "--outliers",
+        action="store_true",
+        help="reread the uploads of --round, and list those that stand out in size or direction",
+    )
     shared.add_json(parser)
+    parser.add_argument(
+        "--csv", action="store_true", help="print CSV: the whole history, or what --round lists"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    status = fedbeam.status(
-        arguments.run, all=arguments.all, storage_options=arguments.storage_options
-    )
+    if arguments.json and arguments.csv:
+        raise UsageError("--json and --csv are two formats. Choose one.")
+    location, options = arguments.run, arguments.storage_options
+    if arguments.outliers:
+        if arguments.round is None:
+            raise UsageError("--outliers compares the uploads of one round. Add --round N.")
+        from fedbeam.reporting.outliers import find_outliers
+
+        _show(
+            arguments,
+            find_outliers(location, arguments.round, storage_options=options),
+            lambda found: round_views.outlier_lines(found, location),
+            dataclasses.asdict,
+            round_views.outlier_rows,
+        )
+    elif arguments.round is not None:
+        from fedbeam.reporting.uploads import round_uploads
+
+        _show(
+            arguments,
+            round_uploads(location, arguments.round, storage_options=options),
+            round_views.upload_lines,
+            round_views.uploads_json,
+            round_views.upload_rows,
+        )
+    else:
+        _show(
+            arguments,
+            fedbeam.status(location, all=arguments.all or arguments.csv, storage_options=options),
+            run_views.status_lines,
+            run_views.status_json,
+            run_views.history_rows,
+        )
+
+
+def _show(
+    arguments: argparse.Namespace,
+    found: Any,
+    as_lines: Callable[[Any], Iterable[str]],
+    as_json: Callable[[Any], object],
+    as_rows: Callable[[Any], Iterable[Sequence[object]]],
+) -> None:
     if arguments.json:
-        rounds = [round_json(each) | {"late": status.late[each.round]} for each in status.rounds]
-        say_json({"round": status.round, "rounds": rounds})
-        return
-    rows = [
-        (each.round, each.accepted, each.commit.counts.rejected, status.late[each.round])
-        for each in status.rounds
-    ]
-    say(*table([("round", "accepted", "rejected", "late"), *rows]))
-    say(f"Round {status.round + 1} is open.")
+        say_json(as_json(found))
+    elif arguments.csv:
+        say_csv(as_rows(found))
+    else:
+        say(*as_lines(found))

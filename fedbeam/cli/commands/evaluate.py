@@ -1,0 +1,67 @@
+"""Run an evaluation plan on the models of past rounds.
+
+One Beam job runs the same simulated clients on each model. The results are stored with the run,
+and appear in `status` and `report`.
+"""
+
+import argparse
+import dataclasses
+
+import fedbeam
+from fedbeam.cli import arguments as shared
+from fedbeam.cli.printing import note, progress_bar, say, say_json
+from fedbeam.cli.run_views import evaluation_lines
+
+EXAMPLE = (
+    "fedbeam evaluate runs/digits --plan build/eval/plan.pb --data data/held-out --rounds 0-30"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_run(parser)
+    parser.add_argument("--plan", required=True, metavar="P", help="the evaluation plan")
+    parser.add_argument(
+        "--checkpoint", metavar="C", help="its initial state (default: the initial.ckpt beside it)"
+    )
+    parser.add_argument(
+        "--data", required=True, metavar="URI", help="a folder of <client>.tfrecord files"
+    )
+    parser.add_argument(
+        "--rounds",
+        "--round",
+        metavar="3-7",
+        help="such as 3, 3-7 or 0,10-; 0 is the initial model (default: the last)",
+    )
+    parser.add_argument(
+        "--clients", type=shared.positive, metavar="K", help="sample K clients (default: all)"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="S", help="decides the sample")
+    parser.add_argument(
+        "--name", help="the results' name, whose earlier ones for these rounds they replace"
+    )
+    shared.add_phase(parser)
+    shared.add_json(parser)
+    shared.add_beam_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with progress_bar("Evaluating", "round") as progress:
+        results = fedbeam.evaluate(
+            arguments.run,
+            arguments.plan,
+            arguments.data,
+            arguments.rounds,
+            arguments.beam_options,
+            checkpoint=arguments.checkpoint,
+            clients=arguments.clients,
+            seed=arguments.seed,
+            name=arguments.name,
+            phase=arguments.phase,
+            storage_options=arguments.storage_options,
+            on_setback=note,
+            progress=progress,
+        )
+    if arguments.json:
+        say_json({"evaluations": list(map(dataclasses.asdict, results))})
+    else:
+        say(*evaluation_lines(results))

@@ -1,0 +1,34 @@
+"""Write a round's model to a file, or the run's history for TensorBoard.
+
+The weights' names start with their position, so that they sort in the model's order: first the
+trainable weights, then the others.
+"""
+
+import argparse
+
+import fedbeam
+from fedbeam.cli import arguments as shared
+from fedbeam.cli.printing import counted, say
+from fedbeam.cli.tensorboard import add_tensorboard, write_tensorboard
+from fedbeam.errors import UsageError
+
+EXAMPLE = "fedbeam export runs/digits --round 30 --out digits.safetensors"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_run(parser)
+    parser.add_argument("--out", metavar="F", help="a .safetensors or .npz file: a path or URL")
+    parser.add_argument("--round", type=int, metavar="N", help="its model (default: the last)")
+    add_tensorboard(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.out is None and arguments.tensorboard is None:
+        raise UsageError("There is nowhere to export to. Give --out F or --tensorboard DIR.")
+    if arguments.out is not None:
+        done = fedbeam.export(
+            arguments.run, arguments.out, arguments.round, storage_options=arguments.storage_options
+        )
+        say(f"Wrote {counted(len(done.tensors), 'tensor')} of round {done.round} to {done.file}")
+    if arguments.tensorboard is not None:
+        say(f"Wrote the history to {write_tensorboard(arguments).folder}")

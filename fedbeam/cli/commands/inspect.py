@@ -1,0 +1,91 @@
+"""Show the tensors of a checkpoint or upload, or how two differ.
+
+With --plan it also says whether that plan would accept the file, and exits with 1 if not.
+"""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fedbeam.cli import arguments as shared
+from fedbeam.cli.printing import byte_size, counted, metric_value, say, say_json, table
+from fedbeam.errors import UsageError
+
+if TYPE_CHECKING:
+    from fedbeam.reporting.inspection import Comparison, Inspection
+    from fedbeam.reporting.tensors import TensorSummary
+
+EXAMPLE = "fedbeam inspect runs/digits/uploads/000007/client-13.ckpt --plan runs/digits/plan.pb"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a checkpoint, gzipped or not: a path or URL")
+    parser.add_argument("other", metavar="OTHER", nargs="?", help="another, to compare it with")
+    parser.add_argument("--plan", metavar="PLAN", help="say whether this plan would accept FILE")
+    shared.add_phase(parser)
+    shared.add_json(parser)
+    shared.add_storage_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from fedbeam.reporting.inspection import compare_files, inspect_file
+
+    file, options = arguments.file, arguments.storage_options
+    if arguments.other is not None and arguments.plan is not None:
+        raise UsageError("--plan judges one file. Leave out --plan, or the second file.")
+    found: Comparison | Inspection
+    if arguments.other is not None:
+        found = compare_files(file, arguments.other, storage_options=options)
+        lines, rejected = _comparison_lines(found), False
+    else:
+        found = inspect_file(file, arguments.plan, phase=arguments.phase, storage_options=options)
+        lines = _inspection_lines(file, found)
+        rejected = found.acceptance is not None and not found.acceptance.accepted
+    if arguments.json:
+        say_json(_strict(dataclasses.asdict(found)))
+    else:
+        say(*lines)
+    return int(rejected)
+
+
+def _inspection_lines(file: str, found: "Inspection") -> Iterator[str]:
+    yield f"{file}: {counted(len(found.tensors), 'tensor')}, {byte_size(found.bytes)}"
+    rows = [(each.name, each.dtype, list(each.shape), _values(each)) for each in found.tensors]
+    yield from table(rows, indent="  ")
+    if (verdict := found.acceptance) is None:
+        return
+    if not verdict.accepted:
+        yield f"The plan would reject this {verdict.role}: {verdict.reason}."
+        return
+    yield f"The plan would accept this {verdict.role}."
+    if verdict.unchecked:
+        yield f"Only a round knows the secure sums' bounds for {', '.join(verdict.unchecked)}."
+
+
+def _values(tensor: "TensorSummary") -> str:
+    if len(tensor.values) == math.prod(tensor.shape) or tensor.dtype == "string":
+        more = ", ..." if len(tensor.values) < math.prod(tensor.shape) else ""
+        return ", ".join(map(metric_value, tensor.values)) + more
+    parts = [f"{name} {value:.4g}" for name, value in tensor.statistics.items()]
+    if tensor.non_finite:
+        parts.append(f"{tensor.non_finite:,} NaN or infinite")
+    return "  ".join(parts)
+
+
+def _comparison_lines(found: "Comparison") -> Iterator[str]:
+    if not found.differences:
+        yield f"The files hold the same {counted(found.same, 'tensor')}."
+        return
+    differing = counted(len(found.differences), "tensor")
+    yield f"The files differ in {differing}, and agree in {found.same:,}."
+    yield from table(((each.name, each.description) for each in found.differences), indent="  ")
+
+
+def _strict(found: dict) -> dict:
+    """JSON has no number for a difference from NaN or infinity."""
+    for difference in found.get("differences", ()):
+        if not math.isfinite(difference["largest"] or 0):
+            difference["largest"] = None
+    return found

@@ -1,0 +1,145 @@
+"""Takes a run's model out: as arrays, into Keras, or into a file."""
+
+import dataclasses
+import io
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from fedbeam import checkpoints
+from fedbeam.errors import CheckpointError, RunError, UsageError
+from fedbeam.ledger.run import Run
+from fedbeam.ledger.savepoints import model_weights, read_savepoint, select_savepoints
+from fedbeam.reporting.tensors import decode_file
+from fedbeam.storage import Location, StorageOptions, read_file
+from fedbeam.transforms.loading import load_plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    file: str
+    round: int
+    tensors: dict[str, str]
+    """In the model's order: each name in the file, and the tensor's name in the savepoint."""
+
+
+def load_savepoint(
+    run: Location, round: int | None = None, *, storage_options: StorageOptions = None
+) -> dict[str, np.ndarray]:
+    """Every tensor of a round's savepoint, by default the last's. `run` may be a .ckpt file too."""
+    if round is None and str(run).endswith((".ckpt", ".ckpt.gz")):
+        tensors = decode_file(read_file(run, storage_options), str(run))
+    else:
+        tensors = _read(Run.open(run, storage_options), round)[1]
+    return {name: tensor.copy() for name, tensor in tensors.items()}
+
+
+def load_weights(
+    run: Location, round: int | None = None, *, storage_options: StorageOptions = None
+) -> list[np.ndarray]:
+    """The model's trainable weights in its own order, then its other weights."""
+    return list(_read_model(Run.open(run, storage_options), round)[1].values())
+
+
+def load_into_keras(
+    model: Any, run: Location, round: int | None = None, *, storage_options: StorageOptions = None
+) -> Any:
+    """Sets the weights of a built Keras model, and returns it. One that does not fit is left alone.
+
+    Unlike `model.set_weights`, this works where trainable and other weights alternate.
+    """
+    weights = _read_model(Run.open(run, storage_options), round)[1]
+    remedy = "Build the model as it was for training."
+    try:
+        variables = [*model.trainable_weights, *model.non_trainable_weights]
+    except (AttributeError, ValueError):
+        raise UsageError(f"The {type(model).__name__} is no built Keras model. {remedy}") from None
+    for (name, weight), variable in zip(weights.items(), variables, strict=False):
+        if weight.shape != (shape := tuple(variable.shape)):
+            raise CheckpointError(
+                f"{name} of {run} has the shape {weight.shape}, but the Keras model's "
+                f"{variable.name} has {shape}. {remedy}"
+            )
+    stored = (len(weights), sum("/non_trainable" in name for name in weights))
+    wanted = (len(variables), len(model.non_trainable_weights))
+    if stored[0] != wanted[0] or (model_weights(weights) and stored != wanted):
+        raise CheckpointError(
+            f"The model of {run} has {stored[0]} weights, {stored[1]} of them not trainable, but "
+            f"the Keras model has {wanted[0]} and {wanted[1]}. {remedy}"
+        )
+    for weight, variable in zip(weights.values(), variables, strict=True):
+        variable.assign(weight)
+    return model
+
+
+def export(
+    run: Location,
+    out: Location,
+    round: int | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> Exported:
+    """Writes the weights as .safetensors or .npz. Their names sort in the model's order."""
+    encode = {"safetensors": _safetensors, "npz": _npz}.get(str(out).lower().rpartition(".")[2])
+    if encode is None:
+        raise UsageError(f"Cannot tell the format of {out}. End it with .safetensors or .npz.")
+    opened = Run.open(run, storage_options)
+    number, weights = _read_model(opened, round)
+    digits = max(len(str(len(weights))), 3)
+    names = {f"{at:0{digits}d}_{_label(name)}": name for at, name in enumerate(weights)}
+    target = opened.open_beside(out)
+    target.write("", encode({key: weights[name] for key, name in names.items()}))
+    return Exported(str(target), number, names)
+
+
+def _read(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]]:
+    (number,) = select_savepoints(run, round)
+    savepoint = read_savepoint(run, number)
+    return number, checkpoints.decode(savepoint) if savepoint else {}
+
+
+def _read_model(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]]:
+    """Where the plan marks no model, that is all the numbers in its state."""
+    number, tensors = _read(run, round)
+    state = [name for name in load_plan(run).state if name in tensors]
+    names = model_weights(state) or [name for name in state if tensors[name].dtype.kind != "O"]
+    if not names:
+        raise RunError(
+            f"The plan of {run} keeps no numbers in its state, so there is no model to take. "
+            "For its results, see `fedbeam status --csv`."
+        )
+    return number, {name: tensors[name].copy() for name in _in_model_order(names)}
+
+
+def _in_model_order(names: Iterable[str]) -> list[str]:
+    """Positions go by number, so 2 is before 10, and named fields as the plan has them."""
+    seen: dict[tuple[str, ...], int] = {}
+
+    def place(name: str) -> list[tuple[bool, int]]:
+        parts = tuple(name.split("/"))
+        return [
+            (
+                part == "non_trainable",
+                int(part) if part.isdecimal() else seen.setdefault(parts[: depth + 1], len(seen)),
+            )
+            for depth, part in enumerate(parts)
+        ]
+
+    return sorted(names, key=place)
+
+
+def _label(name: str) -> str:
+    return name.rpartition("model_weights/")[2].removeprefix("server/").replace("/", "_")
+
+
+def _safetensors(weights: dict[str, np.ndarray]) -> bytes:
+    if names := [name for name, weight in weights.items() if weight.dtype.kind == "c"]:
+        raise UsageError(f"The weight {names[0]} is complex. Export this model as .npz.")
+    return safetensors.numpy.save(weights)
+
+
+def _npz(weights: dict[str, Any]) -> bytes:
+    np.savez(file := io.BytesIO(), **weights)
+    return file.getvalue()

@@ -1,0 +1,82 @@
+"""A run's whole history, as the curves that the report draws."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from fedbeam.ledger.expiry import Expiry
+from fedbeam.ledger.history import RoundResult, round_result
+from fedbeam.ledger.run import Run
+from fedbeam.reporting.health import RejectionTally
+from fedbeam.reporting.metrics import by_interest, curves
+from fedbeam.reporting.reading import committed_rounds, read_evaluations, read_many
+
+Curve = dict[int, float]
+"""By round."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Topic:
+    """What one chart is about."""
+
+    section: str
+    title: str
+    detail: str = dataclasses.field(default="", compare=False)
+
+
+class History:
+    """It keeps no client's name but the few in `rejections`."""
+
+    def __init__(self, run: Run) -> None:
+        expiry = Expiry.read(run)
+        self.expired_through = expiry.uploads
+        self.rejections = RejectionTally()
+        self.rounds: list[RoundResult] = []
+        for result in read_many(
+            run, lambda round: round_result(run, run.commit(round), expiry), committed_rounds(run)
+        ):
+            self.rejections.add(result)
+            self.rounds.append(dataclasses.replace(result, rejected=None))
+        self.evaluations = read_evaluations(run)
+
+    def curves(self) -> dict[Topic, dict[str, Curve]]:
+        """For each topic, its curves by label."""
+        found: dict[Topic, dict[str, Curve]] = {}
+        for round, topic, label, value in self._values():
+            for suffix, number in ({} if value is None else curves(value)).items():
+                found.setdefault(topic, {}).setdefault(label + suffix, {})[round] = number
+        return found
+
+    def _values(self) -> Iterator[tuple[int, Topic, str, Any]]:
+        by_metric = collections.defaultdict(list)
+        for result in self.rounds:
+            for name, value in result.metrics.items():
+                by_metric["Metrics", name].append((result.round, "", value))
+        for each in self.evaluations:
+            for name, value in each.metrics.items():
+                by_metric["Evaluations", name].append((each.round, each.name, value))
+        for section in ("Evaluations", "Metrics"):
+            for name in by_interest(name for within, name in by_metric if within == section):
+                topic = Topic(section, name)
+                for round, label, value in by_metric[section, name]:
+                    yield round, topic, label, value
+        for result in self.rounds:
+            yield from ((result.round, *value) for value in _round_values(result))
+
+
+_MOVED = Topic("Rounds", "How far the model moved", "L2 distance from the round before")
+_PARTICIPATION = Topic("Rounds", "Participation", "accepted uploads")
+_REJECTIONS = Topic("Rounds", "Rejections", "uploads that were not counted")
+_THROUGHPUT = Topic("Rounds", "Throughput", "uploads a second")
+_TIME = Topic("Rounds", "Time", "seconds from listing to commit")
+
+
+def _round_values(result: RoundResult) -> Iterator[tuple[Topic, str, float | None]]:
+    counts, seconds = result.commit.counts, result.commit.seconds
+    yield _MOVED, "", result.commit.moved
+    yield _PARTICIPATION, "", counts.accepted
+    yield _REJECTIONS, "rejected", counts.rejected
+    yield _REJECTIONS, "excluded", counts.excluded
+    yield _THROUGHPUT, "", (counts.accepted + counts.rejected) / seconds if seconds else None
+    yield _TIME, "", seconds

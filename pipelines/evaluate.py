@@ -1,0 +1,134 @@
+"""Runs an evaluation plan on the models of past rounds, as one Beam job."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from fedbeam import checkpoints
+from fedbeam.checkpoints import Tensors
+from fedbeam.engine.plan import Plan
+from fedbeam.errors import CheckpointError, RoundError, UsageError
+from fedbeam.ledger import evaluations, records
+from fedbeam.ledger.evaluations import Evaluation
+from fedbeam.ledger.run import Run
+from fedbeam.ledger.savepoints import select_savepoints
+from fedbeam.pipelines.check import Source, read_plan, read_source
+from fedbeam.pipelines.init import init_run
+from fedbeam.pipelines.jobs import Launcher, Progress, cores, reporting
+from fedbeam.pipelines.options import BeamOptions
+from fedbeam.pipelines.replay import _scratch
+from fedbeam.pipelines.simulate_data import find_population
+from fedbeam.storage import Folder, Location, StorageOptions, open_folder
+from fedbeam.transforms.evaluate import EvaluateRounds
+from fedbeam.transforms.evaluating import Evaluator
+from fedbeam.transforms.evaluation_state import evaluation_state
+from fedbeam.transforms.simulate import Client, load_client_runner
+
+_LOG = logging.getLogger(__name__)
+_INITIAL = "initial.ckpt"
+
+
+def evaluate(
+    run: Location,
+    plan: Source,
+    data: Location,
+    rounds: str | int | Iterable[int] | None = None,
+    options: BeamOptions = None,
+    *,
+    checkpoint: Source | None = None,
+    clients: int | None = None,
+    seed: int = 0,
+    name: str | None = None,
+    phase: str | None = None,
+    storage_options: StorageOptions = None,
+    on_setback: Callable[[str], None] = _LOG.warning,
+    progress: Progress | None = None,
+) -> list[Evaluation]:
+    """Evaluates `rounds`, by default the last, and stores the results with the run.
+
+    Every round gets the same clients: all those in `data`, or a sample of `clients`. `checkpoint`
+    is the plan's own initial state, by default the initial.ckpt beside it.
+    """
+    launcher = Launcher(options)
+    if name is not None and not evaluations.NAME.fullmatch(name):
+        raise UsageError(
+            f"Cannot name an evaluation {name!r}. Use up to 80 of a-z, 0-9, ., _ and -."
+        )
+    opened = Run.open(run, storage_options)
+    if not (numbers := select_savepoints(opened, rounds)):
+        return []
+    loaded, folder = read_plan(plan, phase, storage_options), opened.open_beside(data)
+    initial = _read_initial(plan, checkpoint, storage_options)
+    state = evaluation_state(loaded, initial, opened, numbers[0])
+    with _scratch(opened, launcher) as space:
+        init_run(
+            space,
+            plan=loaded.data,
+            checkpoint=state,
+            phase=loaded.phase,
+            # The clients are simulated, so nothing is hidden from whoever holds their data.
+            min_clients=1,
+            clear_secure_sums=True,
+        )
+        scratch = Run.open(space)
+        sample = _sample(scratch, folder, clients, seed)
+        evaluator = Evaluator(opened, scratch, folder, name or _name(loaded, folder, sample))
+        with reporting(progress, evaluator.finished_rounds, len(numbers)):
+            job = EvaluateRounds(evaluator, numbers, sample)
+            launcher.run(job, name=f"evaluate-{numbers[0]}-{numbers[-1]}", workers=cores())
+        _report_setbacks(evaluator, numbers, on_setback)
+    return [evaluations.read_evaluation(opened, number, evaluator.name) for number in numbers]
+
+
+def _read_initial(plan: Source, checkpoint: Source | None, options: StorageOptions) -> Tensors:
+    if checkpoint is None and isinstance(plan, str | os.PathLike):
+        beside = open_folder(os.path.dirname(plan) or ".", options)
+        checkpoint = beside / _INITIAL if beside.exists(_INITIAL) else None
+    if checkpoint is None:
+        return {}
+    data, name = read_source(checkpoint, "checkpoint", options)
+    try:
+        return checkpoints.decode(data)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{name} cannot be read: {error}. Give the one that was made with the plan."
+        ) from None
+
+
+def _sample(scratch: Run, data: Folder, count: int | None, seed: int) -> list[Client]:
+    population = find_population(data, load_client_runner(scratch).collections)
+    if count is None:
+        return population.clients
+    if not 0 < count <= (most := len(population.clients)):
+        raise UsageError(f"Cannot sample {count} clients of those in {data}. Give 1 to {most}.")
+    return population.sample(count, seed, round=0)
+
+
+def _name(plan: Plan, data: Folder, sample: list[Client]) -> str:
+    """Another plan or sample gets another name, so it replaces no result and joins no curve."""
+    request = [records.sha256(plan.data), data.url, sorted(client.name for client in sample)]
+    words = re.findall("[A-Za-z0-9]+", data.url.rpartition("/")[2][:60])
+    return "-".join([*words, records.sha256(records.dump(request))[:6]])
+
+
+def _report_setbacks(
+    evaluator: Evaluator, rounds: list[int], on_setback: Callable[[str], None]
+) -> None:
+    errors, reported = {}, set()
+    for round in rounds:
+        outcome = evaluator.outcome(round)
+        if outcome.error:
+            errors[round] = outcome.error
+            continue
+        for failure in outcome.failures:
+            if failure not in reported:
+                reported.add(failure)
+                on_setback(f"Round {round}: client {failure.client} failed: {failure.reason}")
+    if errors:
+        first = min(errors)
+        stored = " The other rounds' results are stored." if len(errors) < len(rounds) else ""
+        raise RoundError(
+            f"{len(errors):,} of {len(rounds):,} rounds have no evaluation, first round {first}."
+            f" {errors[first]} Check that {evaluator.data} holds what the plan reads.{stored}"
+        )

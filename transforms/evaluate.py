@@ -1,0 +1,52 @@
+"""The PTransform that evaluates past rounds."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+import apache_beam as beam
+
+from fedbeam.ledger.records import Start
+from fedbeam.transforms.evaluating import Evaluator
+from fedbeam.transforms.simulate import Client
+
+_CLIENTS_IN_A_BATCH = 16
+
+
+@dataclasses.dataclass(eq=False)
+class EvaluateRounds(beam.PTransform):
+    """Runs the same clients on the model of each round."""
+
+    evaluator: Evaluator
+    rounds: Sequence[int]
+    clients: Sequence[Client]
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        return (
+            begin
+            | "Rounds" >> beam.Create(self.rounds)
+            | "Prepare" >> beam.FlatMap(_batches, self.evaluator, self.clients)
+            | "Spread" >> beam.Reshuffle()
+            | "Clients" >> beam.MapTuple(_run_batch, self.evaluator)
+            | "Gather" >> beam.CombinePerKey(_any_one)
+            | "Finish" >> beam.MapTuple(self.evaluator.finish)
+        )
+
+
+def _batches(
+    round: int, evaluator: Evaluator, clients: Sequence[Client]
+) -> Iterator[tuple[int, Start, Sequence[Client]]]:
+    start = evaluator.prepare(round)
+    for at in range(0, len(clients), _CLIENTS_IN_A_BATCH):
+        yield round, start, clients[at : at + _CLIENTS_IN_A_BATCH]
+
+
+def _run_batch(
+    round: int, start: Start, clients: Sequence[Client], evaluator: Evaluator
+) -> tuple[int, Start]:
+    evaluator.run_clients(round, start, clients)
+    return round, start
+
+
+def _any_one(starts: Iterable[Start | None]) -> Start | None:
+    """All of a round's batches have the same start."""
+    return next(filter(None, starts), None)
