@@ -2,7 +2,7 @@
 
 import re
 
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from fedbeam.checkpoints import table
 from fedbeam.checkpoints.wire import Buffer
@@ -25,7 +25,7 @@ def gunzip(data: Buffer, limit: int = NO_LIMIT) -> Buffer:
             break
         try:
             data = _inflate(memoryview(data), limit)
-        except igzip_lib.IsalError:
+        except isal_zlib.error:  # type: ignore[misc]  # isal's stub mistypes it.
             raise CheckpointError("damaged gzip") from None
     return data
 

@@ -45,9 +45,7 @@ def check_plan(plan: Plan) -> PlanReport:
         aggregation = plan.aggregation
         for spec in [*aggregation.inputs.values(), *plan.state.values()]:
             if (spec.size or 0) * spec.dtype.itemsize > MAX_TENSOR_BYTES:
-                raise PlanError(
-                    f"{spec.name} is {spec.type}, over the 2 GiB that one tensor may take"
-                )
+                raise PlanError(f"{spec.name} is {spec.type}, over the 2 GiB limit for one tensor")
     for role, (graph, _) in plan.roles.items():
         if graph.nodes and (role != "shard" or aggregation.graph_reason):
             with plan.runner(role).session(Seed.draw()):
@@ -85,7 +83,7 @@ def plan_noise(plan: Plan) -> Noise:
 
 
 def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
-    """Returns the savepoint without any gzip. Raises CheckpointError if it does not fit the plan."""
+    """Returns the savepoint without any gzip, or raises if it does not fit the plan."""
     try:
         savepoint = bytes(gunzip(data))
         if plan.state:

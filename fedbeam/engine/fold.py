@@ -128,6 +128,7 @@ class Folding:
         except GraphError as error:
             raise CheckpointError(str(error)) from None
         if diverged := newly_non_finite(start, added := alone.read(watched)):
+            self._screen.check_unsummed(update)
             raise CheckpointError(f"it makes the accumulator {diverged[0]} NaN or infinite")
         return added
 

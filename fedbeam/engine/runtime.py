@@ -119,7 +119,7 @@ class GraphSession:
         try:
             if key not in self._callables:
                 self._callables[key] = self._compile(*key)
-            return self._callables[key](*map(_as_tensor, feeds.values()))
+            return list(map(_as_tensor, self._callables[key](*map(_as_tensor, feeds.values()))))
         except tf.errors.OpError as error:
             raise GraphError(_describe(error)) from None
 
@@ -213,7 +213,9 @@ def _config() -> Any:
 
 
 def _as_tensor(value: Any) -> np.ndarray:
-    return np.array(value.encode(), object) if isinstance(value, str) else np.asarray(value)
+    if isinstance(value, str | bytes):
+        return np.array(value.encode() if isinstance(value, str) else value, object)
+    return np.asarray(value)
 
 
 def _describe(error: Any) -> str:

@@ -48,8 +48,14 @@ class Screen:
 
     def check_summands(self, update: Checkpoint) -> None:
         """NaN and infinity survive addition, so a finite sum makes this check needless."""
-        for name in self._summed:
-            if not np.isfinite(values := update.flat((name,))).all():
-                raise CheckpointError(
-                    f"{name} holds {'NaN' if np.isnan(values).any() else 'infinity'}"
-                )
+        _require_finite(update, self._summed)
+
+    def check_unsummed(self, update: Checkpoint) -> None:
+        """Infinity is allowed in these, so this is only for an update that has done harm."""
+        _require_finite(update, self._unsummed)
+
+
+def _require_finite(update: Checkpoint, names: list[str]) -> None:
+    for name in names:
+        if not np.isfinite(values := update.flat((name,))).all():
+            raise CheckpointError(f"{name} holds {'NaN' if np.isnan(values).any() else 'infinity'}")

@@ -94,7 +94,7 @@ class Trace:
                 return {0: _Handle(node.name)}
             case [] if op == "Const":
                 return {0: _constant(node)}
-            case [] if op == "NoOp":
+            case [] if op in ("NoOp", "Placeholder"):
                 return {}
             case [only] if op in PASS_THROUGH_OPS:
                 return {0: only}

@@ -36,7 +36,7 @@ def assert_round(case, run, round, corpus_round):
     case.assert_close(
         json.loads(savepoint_path(run, round).with_name("metrics.json").read_text()),
         json.loads((want / "metrics.json").read_text()),
-        skip=[name.replace("metrics/", "server/") for name in noisy],
+        skip=[name.replace("metrics/", "server/", 1) for name in noisy],
     )
 
 

@@ -82,7 +82,7 @@ def v1_plan(zeros, accumulate=tf.add, merge=tf.add, apply=tf.add, channel=None):
 
 
 def v2_plan(intrinsic, zeros, weight=None):
-    """A plan with no state that applies one intrinsic to each tensor, maybe with a weight's dtype."""
+    """A plan with no state that applies one intrinsic to each tensor. `weight` is a dtype."""
     weights = (
         [] if weight is None else [{"input_tensor": spec("update/weight", np.zeros((), weight))}]
     )

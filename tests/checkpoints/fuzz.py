@@ -1,0 +1,50 @@
+"""Fuzzes the reader. Run it with `make fuzz`; its arguments are libFuzzer's."""
+
+import contextlib
+import gzip
+import pathlib
+import resource
+import sys
+import tempfile
+
+import atheris
+import numpy as np
+import psutil
+
+with atheris.instrument_imports(include=["fedbeam"]):
+    from fedbeam import checkpoints
+    from fedbeam.errors import CheckpointError
+
+from tests.support.tables import repair_crcs
+
+DATA = pathlib.Path(__file__).parents[1] / "data"
+READER = checkpoints.CheckpointReader(limit=1 << 20)
+
+
+def read(data):
+    for each in (data, repair_crcs(data)):
+        with contextlib.suppress(CheckpointError):
+            checkpoint = READER.open(each)
+            for name in checkpoint.specs:
+                assert checkpoint.tensor(name).size == checkpoint.flat((name,)).size
+
+
+def seeds():
+    yield (DATA / "partitioned.ckpt").read_bytes()
+    for dtype in ["?", "i1", "u2", "i4", "i8", "f2", "f4", "c8"]:
+        yield checkpoints.encode({"a": np.arange(-3, 3).astype(dtype), "b": np.ones((), dtype)})
+    strings = checkpoints.encode({"s": np.array([[b"x", b""]], object), "e": np.ones((0, 2))})
+    yield from (strings, gzip.compress(strings, mtime=0))
+
+
+if __name__ == "__main__":
+    folder = pathlib.Path(tempfile.gettempdir()) / "fedbeam-fuzz"
+    folder.mkdir(exist_ok=True)
+    for number, seed in enumerate(seeds()):
+        (folder / f"seed-{number}").write_bytes(seed)
+    limits = ["-timeout=20", "-rss_limit_mb=0", "-max_len=2000"]
+    atheris.Setup([*sys.argv, *limits, f"-artifact_prefix={folder}/", str(folder)], read)
+    # A large allocation then raises MemoryError, which the fuzzer reports.
+    most = psutil.Process().memory_info().data + (128 << 20)
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    atheris.Fuzz()

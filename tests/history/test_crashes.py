@@ -1,0 +1,213 @@
+import concurrent.futures
+import contextlib
+import gc
+import hashlib
+import itertools
+import json
+import pathlib
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import psutil
+import pytest
+
+import fedbeam
+from fedbeam.engine.tensorflow import tf
+from fedbeam.errors import FedbeamError, RunError, StorageError
+from fedbeam.storage import open_folder
+from fedbeam.storage.local import LocalFolder
+from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
+from tests.support.faults import Fault, FaultyFileSystem
+
+MOMENTUM = Case("fedavg_momentum-v2")
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+
+
+@contextlib.contextmanager
+def failing(fault):
+    FaultyFileSystem.fault = fault
+    try:
+        yield fault
+    finally:
+        FaultyFileSystem.fault = Fault()
+
+
+def published(folder):
+    """The files that must not depend on how a run got there."""
+    names = [name for name in folder.list() if name.startswith(("rounds/", "clients/"))]
+    return {name: folder.read(name) for name in names if not name.endswith("commit.json")}
+
+
+def upload(folder, round):
+    for path in sorted(MOMENTUM.updates(round).iterdir())[:3]:
+        folder.write(f"uploads/{round:06d}/{path.name}", path.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("when", "lasting"),
+    [
+        pytest.param("before", False, marks=pytest.mark.slow),
+        ("after", False),
+        ("after", True),
+    ],
+)
+def test_a_fault_at_any_storage_call_changes_no_byte(when, lasting, tmp_path):
+    broken, whole = open_folder(f"faulty://{tmp_path}"), open_folder(tmp_path)
+    for folder in (broken, whole):
+        MOMENTUM.init(folder, shard_size=2)
+    for round in itertools.count(1):
+        upload(broken, round)
+        upload(whole, round)
+        fedbeam.run_round(whole)
+
+        # Searching for the last commit takes more calls in later rounds, so none is skipped.
+        with failing(Fault(round - 1, when, lasting)) as fault:
+            try:
+                fedbeam.run_round(broken, round)
+            except FedbeamError:
+                assert lasting, "a single fault is retried"
+        for name in broken.list(f"rounds/{round:06d}"):
+            assert broken.exists(f"rounds/{round:06d}/commit.json"), (
+                f"{name} came before its commit"
+            )
+
+        assert fedbeam.run_round(broken, round).rejected == {}
+        if not fault.struck:
+            break
+
+    assert round > 11
+    assert published(broken) == published(whole)
+    assert fedbeam.replay(broken).ok
+
+
+def test_a_crash_at_any_point_of_init_leaves_a_run_or_room_for_one(tmp_path):
+    MOMENTUM.init(whole := open_folder(tmp_path))
+    upload(whole, 1)
+    fedbeam.run_round(whole)
+    for call in itertools.count():
+        broken = open_folder(f"faulty://{tmp_path}/{call}")
+        with failing(Fault(call, "after", True)) as fault, contextlib.suppress(StorageError):
+            MOMENTUM.init(broken)
+        with contextlib.suppress(RunError):
+            MOMENTUM.init(broken)
+        upload(broken, 1)
+
+        fedbeam.run_round(broken)
+
+        assert published(broken) == published(whole)
+        if not fault.struck:
+            break
+
+
+def test_a_storage_error_never_counts_against_a_client(tmp_path, monkeypatch):
+    MOMENTUM.upload(MOMENTUM.init(tmp_path), 1)
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="client-0"):
+        patch.setattr("os.readv", lambda *_: (_ for _ in ()).throw(OSError("bad sector")))
+        fedbeam.run_round(tmp_path)
+
+    assert fedbeam.run_round(tmp_path).accepted == 5
+
+
+KILLER = """if True:
+    import os, random, signal, sys, time
+    import fedbeam.engine.runtime, fedbeam.pipelines.round
+
+    random.seed(0)
+    for kills in range(10_000):
+        if (child := os.fork()) == 0:
+            first = fedbeam.status(sys.argv[1]).round
+            for round in range(max(first, 1), 12):
+                fedbeam.run_round(sys.argv[1], round)
+            os._exit(0)
+        # Waiting longer each time gets through on a machine of any speed.
+        time.sleep(random.uniform(0, 0.2 + kills / 100))
+        os.kill(child, signal.SIGKILL)
+        if (status := os.waitpid(child, 0)[1]) != signal.SIGKILL:
+            print(kills)
+            sys.exit(bool(status))
+"""
+
+
+def test_kills_at_random_moments_change_no_byte(tmp_path):
+    case = Case("fedavg_momentum-v1")
+    whole, broken = case.train(tmp_path / "whole", 11), case.init(tmp_path / "broken")
+    for round in range(1, 12):
+        case.upload(broken, round)
+
+    kills = subprocess.check_output([sys.executable, "-c", KILLER, broken])
+
+    assert int(kills) > 3
+    got = {n: data for n, data in published(open_folder(broken)).items() if not n.endswith(".tmp")}
+    assert got == published(open_folder(whole))
+    assert fedbeam.replay(broken).ok
+
+
+@pytest.mark.parametrize(
+    ("options", "races"),
+    [
+        ([], 4),
+        (["--direct_runner_bundle_repeat=1"], 4),
+        pytest.param([], 20, marks=pytest.mark.slow),
+        pytest.param(["--direct_runner_bundle_repeat=1"], 20, marks=pytest.mark.slow),
+    ],
+)
+def test_racing_drivers_publish_one_commit(options, races, tmp_path, monkeypatch):
+    case = Case("dp_noise-v2")
+    case.init(tmp_path, shard_size=3)
+    ready, create = threading.Barrier(4), LocalFolder.create
+
+    def create_together(folder, *arguments, **keywords):
+        ready.wait(120)
+        return create(folder, *arguments, **keywords)
+
+    monkeypatch.setattr(LocalFolder, "create", create_together)
+    for round in range(1, races + 1):
+        case.upload(tmp_path, round)
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            drivers = [
+                pool.submit(fedbeam.run_round, tmp_path, round, None, options) for _ in "abcd"
+            ]
+            results = [driver.result() for driver in drivers]
+
+        assert sorted(result.already_done for result in results) == [False, True, True, True]
+        assert len({json.dumps(result.metrics) for result in results}) == 1
+        commit = json.loads(savepoint_path(tmp_path, round).with_name("commit.json").read_text())
+        for file in commit["outputs"].values():
+            assert (
+                hashlib.sha256((tmp_path / file["path"]).read_bytes()).hexdigest() == file["sha256"]
+            )
+        weights = read_tensors(savepoint_path(tmp_path, round))[
+            "server/global_model_weights/trainable/0"
+        ]
+        sent = read_tensors(pathlib.Path(results[0].client_init))["client/0/trainable/0"]
+        assert (weights == sent).all()
+        attempts = snapshot(tmp_path / "private" / "attempts" / f"{round:06d}")
+        assert {path.split("/")[0] for path in attempts} == {commit["attempt"]}
+    assert fedbeam.replay(tmp_path).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dp_noise-v1", "fedavg_momentum-v2", "federated_select-v1"])
+def test_200_rounds_leave_memory_and_files_flat(name, tmp_path, monkeypatch):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    case, run, process = Case(name), tmp_path / "run", psutil.Process()
+    case.init(run)
+    usage = {}
+    for round in range(1, 201):
+        case.upload(run, round)
+        fedbeam.run_round(run)
+        if round in (40, 200):
+            gc.collect()
+            usage[round] = (process.memory_info().rss, process.num_fds())
+
+    assert usage[200][0] - usage[40][0] < 25 << 20
+    assert usage[200][1] <= usage[40][1]
+    assert not [*temporary.iterdir(), *tf.io.gfile.glob("ram://fedbeam-*/*")]

@@ -1,0 +1,89 @@
+import json
+import pathlib
+import shutil
+
+import pytest
+
+import fedbeam
+from fedbeam.errors import RunError
+from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
+
+CASE = Case("count_sum-v1")
+FORMAT_1 = pathlib.Path(__file__).parents[1] / "data" / "format-1"
+
+
+def test_a_committed_round_is_reported_and_not_run_again(tmp_path, cli):
+    CASE.upload(CASE.train(tmp_path, 2), 3)
+    before = snapshot(tmp_path)
+
+    done = cli("round", tmp_path, "--round", 1, "--updates", CASE.updates(2))
+
+    assert (done.status, "Round 1 was already committed: 5 accepted" in done.out) == (0, True)
+    assert cli("round", tmp_path, "--round", 4).status == 75
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "again", ["in/a", "in/a/", "in/b/../a", "link", "in", "in/a/deep", "run/uploads/000002"]
+)
+def test_a_counted_folder_is_refused_however_it_is_named(again, tmp_path):
+    run = CASE.init(tmp_path / "run")
+    shutil.copytree(CASE.updates(1), tmp_path / "in" / "a" / "deep")
+    shutil.copytree(CASE.updates(3), tmp_path / "in" / "b")
+    (tmp_path / "link").symlink_to(tmp_path / "in" / "a")
+    fedbeam.run_round(run, 1, tmp_path / "in" / "a")
+    CASE.upload(run, 2)
+    fedbeam.run_round(run)
+    fedbeam.expire(run, keep_uploads=0, yes=True)
+
+    with pytest.raises(RunError, match="already counted"):
+        fedbeam.run_round(run, 3, f"{tmp_path}/{again}")
+    assert fedbeam.run_round(run, 3, f"file://{tmp_path}/in/b").accepted == 4
+
+
+@pytest.mark.parametrize("folder", [".", "uploads", "uploads/000002", "private", ".."])
+def test_the_runs_other_folders_are_no_updates(folder, tmp_path):
+    run = CASE.init(tmp_path / "run")
+
+    with pytest.raises(RunError, match="other files of the run"):
+        fedbeam.run_round(run, 1, run / folder)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["round"],
+        ["replay"],
+        ["status"],
+        ["expire", "--keep-uploads=0", "--yes"],
+        ["watch", "--goal=2"],
+    ],
+)
+def test_a_newer_format_is_refused_before_any_write(command, tmp_path, cli):
+    CASE.upload(CASE.train(tmp_path, 1), 2)
+    info = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(info | {"format_version": 2}))
+    before = snapshot(tmp_path)
+
+    done = cli(command[0], tmp_path, *command[1:])
+
+    assert (done.status, "Upgrade fedbeam" in done.err) == (1, True)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_run_of_format_1_opens_whole(tmp_path, cli):
+    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+
+    rounds = json.loads(cli("status", run, "--json").out)["rounds"]
+
+    assert [(r["round"], r["accepted"], r["rejected"]) for r in rounds] == [
+        (1, 5, None),
+        (2, 6, {"broken": "empty file"}),
+    ]
+    assert [each.status for each in fedbeam.replay(run).rounds] == ["expired", "same"]
+    assert fedbeam.run_round(run).accepted == 4
+    assert fedbeam.fork(run, tmp_path / "fork", 2, ["client-1"]).redone.accepted == 5
+    assert (
+        read_tensors(savepoint_path(run, 3))["server"]
+        > read_tensors(savepoint_path(run, 2))["server"]
+    )

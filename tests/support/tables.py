@@ -1,0 +1,58 @@
+"""Checkpoints from TensorFlow's own writer, and ways to tamper with them."""
+
+import contextlib
+import struct
+
+import numpy as np
+
+from fedbeam.checkpoints import table
+from fedbeam.errors import CheckpointError
+
+
+def tensorflow_writes(path, names, tensors, slicings=None):
+    from fedbeam.engine.tensorflow import tf
+
+    tf.raw_ops.SaveSlices(
+        filename=str(path),
+        tensor_names=names,
+        shapes_and_slices=slicings or [""] * len(names),
+        data=[
+            tf.constant(t, tf.string) if _is_text(t) else tf.convert_to_tensor(t) for t in tensors
+        ],
+    )
+    return path.read_bytes()
+
+
+def tensorflow_reads(path, like):
+    from fedbeam.engine.tensorflow import tf
+
+    restored = tf.raw_ops.RestoreV2(
+        prefix=str(path),
+        tensor_names=list(like),
+        shape_and_slices=[""] * len(like),
+        dtypes=[tf.as_dtype(tensor.dtype) for tensor in like.values()],
+    )
+    return {n: np.array(t.numpy(), like[n].dtype) for n, t in zip(like, restored, strict=True)}
+
+
+def repair_crcs(data):
+    """Makes the CRCs fit the blocks that the footer and index name, so that we get inside."""
+    data = bytearray(data)
+    view = memoryview(data)
+
+    def repair(block):
+        crc = table.mask(table.crc32c(view[block.start : block.stop + 1]))
+        struct.pack_into("<I", data, block.stop + 1, crc)
+
+    with contextlib.suppress(CheckpointError, struct.error, OverflowError, IndexError):
+        metaindex, at = table._read_handle(view, max(len(data) - table.FOOTER_BYTES, 0), len(data))
+        index, _ = table._read_handle(view, at, len(data))
+        repair(metaindex)
+        repair(index)
+        for start, stop in table.read_values(view, index):
+            repair(table._read_handle(view, start, stop)[0])
+    return bytes(data)
+
+
+def _is_text(tensor):
+    return isinstance(tensor, np.ndarray) and tensor.dtype == object
