@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     settings = parser.parse_args()
     warnings.simplefilter("ignore")
-    logging.getLogger().addHandler(logging.NullHandler())
+    logging.disable(logging.WARNING)
     print(
         f"Median of {settings.rounds} rounds of {settings.clients} clients, {os.cpu_count()} cores"
     )

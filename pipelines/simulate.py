@@ -12,6 +12,7 @@ from fedbeam.ledger.uploads import client_name, list_uploads
 from fedbeam.pipelines.jobs import Launcher, Progress, cores, reporting
 from fedbeam.pipelines.options import BeamOptions
 from fedbeam.pipelines.round import run_round
+from fedbeam.pipelines.simulate_cache import release_past_uploads
 from fedbeam.pipelines.simulate_data import Population, find_population
 from fedbeam.storage import Folder, Location, StorageOptions
 from fedbeam.transforms.simulate import (
@@ -116,6 +117,7 @@ def _run_clients(
     waiting = [client for client in sample if client.name not in done]
     if not waiting or run.is_committed(number):
         return []
+    release_past_uploads(run, number)
     notes = f"{paths.SCRATCH}/{records.new_id()}"
     job = SimulateClients(
         SimulatedRound(run, number, run.start(number).files, data, notes), waiting

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import apache_beam as beam
-import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.engine.client_records import RecordsError, read_records
@@ -121,9 +120,6 @@ def load_client_runner(run: Run) -> "ClientRunner":
 def _runner(plan: Plan) -> "ClientRunner":
     from fedbeam.engine.client import ClientRunner
 
-    # Once it has freed so large a block, glibc keeps freed memory. Otherwise every client would
-    # fault in its tensors' pages anew, which costs a third of the time for a large model.
-    np.empty(31 << 20, np.uint8)
     return ClientRunner(plan.client_plan)
 
 

@@ -30,7 +30,12 @@ def with_unzipped_state(initialize, next_round):
     return tff.federated_computation(lambda: counting.Fields(number=initialize())), unzipped
 
 
+def with_zipped_result(initialize, next_round):
+    return counting.process(lambda state, data: tff.federated_zip(next_round(state, data)))
+
+
 SOURCES = {
+    "zipped result": with_zipped_result,
     "process": lambda i, n: tff.templates.IterativeProcess(i, n),
     "pair": lambda i, n: (i, n),
     "function": lambda i, n: lambda: [i, n],

@@ -6,12 +6,15 @@ import shutil
 import pytest
 
 import fedbeam
+from fedbeam import checkpoints
 from fedbeam.engine.client_records import read_records
 from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import RoundError, UsageError
+from fedbeam.storage import open_folder, read_file
 from tests.simulation.records import write_client, write_clients
 from tests.support.corpus import Case
 
+DASK = "--runner=apache_beam.runners.dask.dask_runner.DaskRunner"
 # Powers of two, so that a sum names the clients in it.
 CLIENTS = {f"c{index}": [{"count": [1 << index]}] for index in range(8)}
 
@@ -65,6 +68,16 @@ def test_files_as_people_save_them_give_the_same_sum(new_run, tmp_path):
     assert (states(results), results[0].accepted) == ([63], 7)
     assert len(notes) == 1
     assert "README.md" in notes[0]
+
+
+def test_the_run_and_the_data_may_be_urls(data, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    open_folder(url).write_all({f"data/{path.name}": path.read_bytes() for path in data.iterdir()})
+    run = Case("count_sum-v2").init(f"{url}/run")
+
+    [result] = fedbeam.simulate(run, f"{url}/data", 8)
+
+    assert checkpoints.decode(read_file(result.savepoint))["server"] == 255
 
 
 def test_a_record_whose_length_spells_gzips_magic_is_read(tmp_path):
@@ -140,11 +153,12 @@ def test_the_same_call_finishes_an_interrupted_simulation(new_run, data):
             ["--direct_running_mode=multi_processing", "--direct_num_workers=2"],
             marks=pytest.mark.slow,
         ),
-        pytest.param(["--runner=DaskRunner"], marks=pytest.mark.slow),
+        pytest.param([DASK], marks=pytest.mark.slow),
     ],
 )
 def test_the_runner_does_not_change_the_result(new_run, data, options, request):
-    if "--runner=DaskRunner" in options:
+    if DASK in options:
+        pytest.importorskip("apache_beam.runners.dask.dask_runner")
         distributed = pytest.importorskip("distributed")
         cluster = distributed.LocalCluster(
             host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None

@@ -40,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    above_the_bar = tqdm.external_write_mode()
     with progress_bar("Training", "client") as progress:
         fedbeam.simulate(
             arguments.run,
@@ -49,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.beam_options,
             seed=arguments.seed,
             storage_options=arguments.storage_options,
-            on_round=say_round,
-            on_setback=note,
+            on_round=above_the_bar(say_round),
+            on_setback=above_the_bar(note),
             progress=progress,
         )
