@@ -11,6 +11,8 @@ from fedbeam.transforms.simulate import Client
 
 _CLIENTS_IN_A_BATCH = 16
 
+_Batch = tuple[int, Start, Sequence[Client]]
+
 
 @dataclasses.dataclass(eq=False)
 class EvaluateRounds(beam.PTransform):
@@ -26,23 +28,20 @@ class EvaluateRounds(beam.PTransform):
             | "Rounds" >> beam.Create(self.rounds)
             | "Prepare" >> beam.FlatMap(_batches, self.evaluator, self.clients)
             | "Spread" >> beam.Reshuffle()
-            | "Clients" >> beam.MapTuple(_run_batch, self.evaluator)
+            | "Clients" >> beam.Map(_run_batch, self.evaluator)
             | "Gather" >> beam.CombinePerKey(_any_one)
             | "Finish" >> beam.MapTuple(self.evaluator.finish)
         )
 
 
-def _batches(
-    round: int, evaluator: Evaluator, clients: Sequence[Client]
-) -> Iterator[tuple[int, Start, Sequence[Client]]]:
+def _batches(round: int, evaluator: Evaluator, clients: Sequence[Client]) -> Iterator[_Batch]:
     start = evaluator.prepare(round)
     for at in range(0, len(clients), _CLIENTS_IN_A_BATCH):
         yield round, start, clients[at : at + _CLIENTS_IN_A_BATCH]
 
 
-def _run_batch(
-    round: int, start: Start, clients: Sequence[Client], evaluator: Evaluator
-) -> tuple[int, Start]:
+def _run_batch(batch: _Batch, evaluator: Evaluator) -> tuple[int, Start]:
+    round, start, clients = batch
     evaluator.run_clients(round, start, clients)
     return round, start
 

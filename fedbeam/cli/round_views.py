@@ -67,6 +67,9 @@ def outlier_lines(found: "Outliers", run: str) -> Iterator[str]:
         yield from ("", f"To redo the round without {whom}:", f"  {shlex.join(fork + exclude)}")
     else:
         yield "None stands out in size or direction."
+    if found.dominant:
+        share = f"{found.dominant.share:.0%}"
+        yield from ("", f"One client claims {share} of the round's examples. --json names it.")
     if found.changed:
         yield from ("", "These uploads are gone, or changed after the round counted them:")
         yield from (f"  {client}" for client in found.changed)

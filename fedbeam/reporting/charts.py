@@ -50,7 +50,7 @@ def draw(
     with matplotlib.rc_context():
         matplotlib.rcdefaults()  # A user's own style might want LaTeX.
         matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
-        axes = Figure(figsize=(4.6, 2.5)).add_axes((0.135, 0.18, 0.83, 0.74), xlabel="round")
+        axes = Figure(figsize=(4, 2.4)).add_axes((0.15, 0.19, 0.8, 0.73), xlabel="round")
         legend, undrawn = [], 0
         for (label, curve), colour in zip(parent.items(), itertools.cycle(_PARENT_COLOURS)):
             _plot(axes, curve, colour)

@@ -8,7 +8,7 @@ NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 _MOST_ELEMENTS = 16
 _QUALITY = re.compile("loss|acc|auc|error|precision|recall|perplexity|f1", re.IGNORECASE)
-_BOOKKEEPING = re.compile(r"(num_batches|update_non_finite)\Z")
+_BOOKKEEPING = re.compile(r"total_rounds|(num_batches|update_non_finite)\Z")
 
 
 def curves(value: Any) -> dict[str, float]:
@@ -24,21 +24,20 @@ def curves(value: Any) -> dict[str, float]:
     return {f"/{index}": number for index, number in enumerate(numbers)}
 
 
+def tells_quality(name: str) -> bool:
+    """TFF's running totals do not: they lag behind the round's own numbers, or repeat them."""
+    return bool(_QUALITY.search(name.rpartition("/")[2])) and "total_rounds" not in name
+
+
 def by_interest(names: Iterable[str]) -> list[str]:
     """Each name once: first the metrics of the model's quality, and last the bookkeeping."""
-
-    def rank(name: str) -> tuple[bool, bool, bool, str]:
-        is_quality = bool(_QUALITY.search(name.rpartition("/")[2]))
-        return bool(_BOOKKEEPING.search(name)), not is_quality, "total_rounds" in name, name
-
-    return sorted(set(names), key=rank)
+    return sorted(set(names), key=lambda n: (bool(_BOOKKEEPING.search(n)), not tells_quality(n), n))
 
 
 def main_metrics(rounds: Iterable[dict[str, Any]], count: int) -> dict[str, str]:
     """The most telling metrics of these rounds, each with a short name."""
     names = by_interest(name for metrics in rounds for name in metrics)
-    # With one round to each evaluation, TFF's running totals only repeat the round's own.
-    names = [n for n in names if not _BOOKKEEPING.search(n) and "total_rounds" not in n] or names
+    names = [n for n in names if not _BOOKKEEPING.search(n)] or names
     return {name: _short_name(name, names[:count]) for name in names[:count]}
 
 

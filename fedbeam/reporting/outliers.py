@@ -32,6 +32,14 @@ class Outlier:
 
 
 @dataclasses.dataclass(frozen=True)
+class Dominant:
+    """A client that claims most of a round's examples. No update can show whether that is true."""
+
+    client: str
+    share: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Outliers:
     round: int
     compared: int
@@ -41,6 +49,7 @@ class Outliers:
     """The strangest first."""
     changed: list[str]
     """The clients whose upload is gone, or is no longer what the round counted."""
+    dominant: Dominant | None
 
 
 def find_outliers(run: Location, round: int, *, storage_options: StorageOptions = None) -> Outliers:
@@ -78,7 +87,10 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
         )
         for at in np.argsort(-overall, kind="stable")[:count]
     ]
-    return Outliers(round, len(paths), weight, outliers, sorted(map(client_name, uploads.changed)))
+    share = float(amounts.max() / amounts.sum())
+    dominant = Dominant(client_name(paths[amounts.argmax()]), share) if share > 0.5 else None
+    changed = sorted(map(client_name, uploads.changed))
+    return Outliers(round, len(paths), weight, outliers, changed, dominant)
 
 
 def _measure(uploads: Rereader) -> tuple[list[str], np.ndarray, dict[str, np.ndarray], np.ndarray]:

@@ -12,7 +12,7 @@ from fedbeam.reporting import charts
 from fedbeam.reporting.health import find_concerns
 from fedbeam.reporting.lineage import lineage, open_parent
 from fedbeam.reporting.metrics import by_interest, curves, main_metrics
-from fedbeam.reporting.series import History, Topic
+from fedbeam.reporting.series import SECTIONS, History, Topic
 from fedbeam.storage import Location, StorageOptions
 
 _CONCERNS_SHOWN, _REASONS_SHOWN, _HEADLINE_METRICS = 8, 20, 2
@@ -46,6 +46,7 @@ def report(
         **_last_metrics(history),
         concerns=concerns[-_CONCERNS_SHOWN:],
         earlier_concerns=len(concerns[:-_CONCERNS_SHOWN]),
+        sections=SECTIONS,
         charts=_charts(
             history,
             _parent_history(opened, parent),

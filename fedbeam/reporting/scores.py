@@ -9,7 +9,7 @@ THRESHOLD = 3.5
 # Without the lower bounds, trifles would stand out among very like clients. Without the upper
 # ones, nothing would among a few unlike ones.
 _LOG_SIZE_SPREAD = (0.25, 0.45)
-_COSINE_SPREAD = (0.1, 0.3)
+_COSINE_SPREAD = (0.18, 0.3)
 _MOST_FITTED = 500
 
 
@@ -39,11 +39,12 @@ def score_directions(cosines: np.ndarray) -> np.ndarray:
 def _growth(log_examples: np.ndarray, log_sizes: np.ndarray) -> float:
     """More examples mean more local steps, so a longer update: at most in proportion.
 
-    This is the Theil-Sen slope, the median over all pairs of clients.
+    This is the Theil-Sen slope, the median over pairs of clients. Between like amounts of data it
+    would be noise, so one of a pair must have twice the other's.
     """
     step = -(-len(log_sizes) // _MOST_FITTED)
     across, up = (np.subtract.outer(v[::step], v[::step]) for v in (log_examples, log_sizes))
-    if not (apart := across > 0).any():
+    if not (apart := across >= np.log(2)).any():
         return 1.0
     return float(np.clip(np.median(up[apart] / across[apart]), 0, 1))
 

@@ -1,6 +1,5 @@
 """A run's whole history, as the curves that the report draws."""
 
-import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +8,10 @@ from fedbeam.ledger.expiry import Expiry
 from fedbeam.ledger.history import RoundResult, round_result
 from fedbeam.ledger.run import Run
 from fedbeam.reporting.health import RejectionTally
-from fedbeam.reporting.metrics import by_interest, curves
+from fedbeam.reporting.metrics import by_interest, curves, tells_quality
 from fedbeam.reporting.reading import committed_rounds, read_evaluations, read_many
+
+SECTIONS = _QUALITY, _ROUNDS, _OTHER = "Model quality", "Rounds", "Other metrics"
 
 Curve = dict[int, float]
 """By round."""
@@ -22,7 +23,7 @@ class Topic:
 
     section: str
     title: str
-    detail: str = dataclasses.field(default="", compare=False)
+    detail: str
 
 
 class History:
@@ -49,27 +50,23 @@ class History:
         return found
 
     def _values(self) -> Iterator[tuple[int, Topic, str, Any]]:
-        by_metric = collections.defaultdict(list)
-        for result in self.rounds:
-            for name, value in result.metrics.items():
-                by_metric["Metrics", name].append((result.round, "", value))
-        for each in self.evaluations:
-            for name, value in each.metrics.items():
-                by_metric["Evaluations", name].append((each.round, each.name, value))
-        for section in ("Evaluations", "Metrics"):
-            for name in by_interest(name for within, name in by_metric if within == section):
-                topic = Topic(section, name)
-                for round, label, value in by_metric[section, name]:
-                    yield round, topic, label, value
+        evaluated = [(each.round, each.name, each.metrics) for each in self.evaluations]
+        trained = [(result.round, "", result.metrics) for result in self.rounds]
+        for prefix, entries in (("Evaluated ", evaluated), ("", trained)):
+            for name in by_interest(name for *_, metrics in entries for name in metrics):
+                section = _QUALITY if tells_quality(name) else _OTHER
+                topic = Topic(section, prefix + name.rpartition("/")[2], name)
+                for round, label, metrics in entries:
+                    yield round, topic, label, metrics.get(name)
         for result in self.rounds:
             yield from ((result.round, *value) for value in _round_values(result))
 
 
-_MOVED = Topic("Rounds", "How far the model moved", "L2 distance from the round before")
-_PARTICIPATION = Topic("Rounds", "Participation", "accepted uploads")
-_REJECTIONS = Topic("Rounds", "Rejections", "uploads that were not counted")
-_THROUGHPUT = Topic("Rounds", "Throughput", "uploads a second")
-_TIME = Topic("Rounds", "Time", "seconds from listing to commit")
+_MOVED = Topic(_ROUNDS, "How far the model moved", "L2 distance from the round before")
+_PARTICIPATION = Topic(_ROUNDS, "Participation", "accepted uploads")
+_REJECTIONS = Topic(_ROUNDS, "Rejections", "uploads that were not counted")
+_THROUGHPUT = Topic(_ROUNDS, "Throughput", "uploads a second")
+_TIME = Topic(_ROUNDS, "Time", "seconds from listing to commit")
 
 
 def _round_values(result: RoundResult) -> Iterator[tuple[Topic, str, float | None]]:

@@ -47,7 +47,7 @@ class EventFiles:
         while True:
             stop = self._first + _ROUNDS_IN_A_FILE
             missing = range(self._first + len(self._records), min(stop, rounds.stop))
-            if missing:
+            if missing or not self._records:  # Even with no rounds, a bad folder shows at once.
                 records = [*self._records, *read_many(self._run, self._round_record, missing)]
                 self._write(records)
                 self._records = records
