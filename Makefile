@@ -3,7 +3,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: setup demo test test-slow lint fuzz protos lock
+.PHONY: setup demo test test-slow lint bench fuzz protos lock
 
 setup: $(READY)
 
@@ -28,6 +28,14 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY) .venv-peers/ready
+	$(BIN)/python -m benchmarks $(SUITES)
+
+.venv-peers/ready: benchmarks/peers.txt | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-peers
+	$(BIN)/uv pip install --quiet --python .venv-peers --compile-bytecode --requirements $<
+	touch $@
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.checkpoints.fuzz -max_total_time=600

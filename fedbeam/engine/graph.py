@@ -13,6 +13,7 @@ VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 ASSIGN_OPS = frozenset({"AssignVariableOp", "Assign"})
 PASS_THROUGH_OPS = frozenset({"Identity", "PlaceholderWithDefault", "EnsureShape"})
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_LISTED_AS = {"float16": "uint16", "complex64": "float32", "complex128": "float64"}
 
 
 def node_name(reference: str) -> str:
@@ -36,7 +37,7 @@ def constant_value(node: NodeDef) -> np.ndarray:
     if content := tensor.tensor_content:
         return np.frombuffer(content, spec.dtype).reshape(shape)
     listed = list(getattr(tensor, VALUE_FIELD_NAMES[spec.dtype]))
-    stored_as = np.uint16 if spec.dtype == np.float16 else np.zeros((), spec.dtype).real.dtype
+    stored_as = _LISTED_AS.get(spec.dtype.name, spec.dtype)
     values = np.array(listed, stored_as).view(spec.dtype) if listed else np.zeros(1, spec.dtype)
     if len(values) == 1:
         return np.broadcast_to(values.reshape(()), shape)

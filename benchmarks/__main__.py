@@ -1,0 +1,33 @@
+"""Prints the tables in docs/performance.md, and draws its chart. Run it with `make bench`."""
+
+import argparse
+import pathlib
+import tempfile
+
+import fedbeam.engine.tensorflow  # noqa: F401  # First, so that TensorFlow starts quietly.
+
+# isort: split
+from benchmarks import rounds, scaling
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        rounds.updates,
+        rounds.whole,
+        rounds.paths,
+        scaling.growth,
+        scaling.history,
+        scaling.huge,
+    )
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
+names = parser.parse_args().suites or list(SUITES)
+if unknown := set(names) - set(SUITES):
+    parser.error(f"no such suite: {', '.join(unknown)}")
+rows = []
+for name in names:
+    with tempfile.TemporaryDirectory() as scratch:
+        rows += SUITES[name](pathlib.Path(scratch))
+print("| Measure | Figure | Target | |\n|---|---|---|---|", *rows, sep="\n")

@@ -1,0 +1,76 @@
+"""Times Flower, NVIDIA FLARE or the floor, in the peers' own environment.
+
+python -m benchmarks.peers PEER FOLDER COUNT ... prints the seconds for each count of updates.
+FOLDER holds update.npz. Each peer reads its own format from files that are made here.
+"""
+
+import json
+import os
+import pathlib
+import shutil
+import sys
+
+import numpy as np
+
+from benchmarks.timing import best_threads
+
+
+def flower(tensors):
+    from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, serde
+    from flwr.proto.transport_pb2 import Parameters
+    from flwr.server.strategy.aggregate import aggregate_inplace
+
+    def write(update):
+        parameters = ndarrays_to_parameters(list(update.values()))
+        return serde.parameters_to_proto(parameters).SerializeToString()
+
+    def load(path):
+        stored = Parameters.FromString(pathlib.Path(path).read_bytes())
+        return None, FitRes(Status(Code.OK, ""), serde.parameters_from_proto(stored), 10, {})
+
+    return write, lambda files: aggregate_inplace(list(map(load, files)))
+
+
+def flare(tensors):
+    from nvflare.app_common.aggregators.weighted_aggregation_helper import WeightedAggregationHelper
+    from safetensors.numpy import load_file, save
+
+    def add(files):
+        # Our updates come already weighted, so FLARE is spared the multiplication too.
+        helper = WeightedAggregationHelper(weigh_by_local_iter=False)
+        for path in files:
+            helper.add(load_file(path), 10.0, path, 0)
+        return helper.get_result()
+
+    return save, add
+
+
+def floor(tensors):
+    """One flat array in each file, read into one buffer and added, with no checks."""
+    size = sum(tensor.size for tensor in tensors.values())
+
+    def add(files):
+        total, buffer = np.zeros(size, "f4"), np.empty(size, "f4")
+        for path in files:
+            with open(path, "rb", buffering=0) as file:
+                file.readinto(buffer)
+            total += buffer
+
+    return lambda update: b"".join(tensor.tobytes() for tensor in update.values()), add
+
+
+def main(peer, folder, *counts):
+    tensors = dict(np.load(f"{folder}/update.npz"))
+    write, add = {"flower": flower, "flare": flare, "floor": floor}[peer](tensors)
+    (own := pathlib.Path(folder, peer)).mkdir()
+    files = [str(own / str(client)) for client in range(max(map(int, counts)))]
+    for client, path in enumerate(files):
+        update = {name: tensor * np.float32(1 + client / 1e6) for name, tensor in tensors.items()}
+        pathlib.Path(path).write_bytes(write(update))
+    os.sync()
+    print(json.dumps([best_threads(add, files[: int(count)])[0] for count in counts]))
+    shutil.rmtree(own)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""Fixed costs, and how time and memory grow."""
+
+import pathlib
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+import fedbeam
+from benchmarks.rounds import peak_memory
+from benchmarks.timing import Row, best, command, duration, seconds, speedup
+from benchmarks.workloads import Workload
+from tests.support.commands import FEDBEAM
+from tests.support.plans import sum_run
+
+
+def growth(scratch: pathlib.Path) -> Iterator[Row]:
+    """Ten times the clients, and ten times the tensors."""
+    small = Workload("small", "v2")
+    files = small.write_uploads(scratch / "many", 100_000)
+    times = {count: small.time_round(files[:count], 2) for count in (10, 1000, 10_000, 100_000)}
+    yield Row(
+        "A warm round of 10 K parameters",
+        "; ".join(f"{n:,} clients {duration(t)}" for n, t in times.items()),
+    )
+    yield _tenfold("clients (10,000 to 100,000)", times[10_000], times[100_000])
+    yield _memory("100,000 updates of 10 K", small, scratch / "many-run", files)
+    shutil.rmtree(scratch / "many")
+    for phase in ("v1", "v2"):
+        pair = [Workload(model, phase) for model in ("shallow", "deep")]
+        times = [w.time_round(w.write_uploads(scratch / f"{w.model}-{phase}", 200)) for w in pair]
+        yield _tenfold(f"tensors (50 to 500), {phase.upper()}", *times)
+    files = Workload("large").write_uploads(scratch / "large", 50)
+    for phase in ("v1", "v2"):
+        label = f"50 updates of 25 M, {phase.upper()}"
+        yield _memory(label, Workload("large", phase), scratch / f"large-{phase}", files)
+
+
+def history(scratch: pathlib.Path) -> Iterator[Row]:
+    """A long run under `watch`, its replay, and the quick commands."""
+    small = Workload("small", "v2")
+    files = small.write_uploads(scratch / "uploads", 10)
+    run, ends = small.start(scratch / "run", files, 1000), []
+    fedbeam.watch(run, 10, rounds=1000, on_round=lambda _: ends.append(time.perf_counter()))
+    early, late = (statistics.median(np.diff(part)) for part in (ends[50:100], ends[950:]))
+    yield Row("A round of 10 small updates under `watch`", duration(early), "0.3 s", early < 0.3)
+    figure = f"{late / early:.2f} times round 100's"
+    yield Row("Round 1,000 of that run", figure, "no slower", late < 1.1 * early)
+    replayed = best(lambda: fedbeam.replay(run, "2-101"))
+    yield speedup("Replay of 100 small rounds", replayed, ends[100] - ends[0], "one by one", 5)
+    yield _tenfold("rounds replayed (100 to 1,000)", replayed, seconds(lambda: fedbeam.replay(run)))
+    (upload,) = Workload("medium").write_uploads(scratch / "one", 1)
+    for words in (["--help"], ["status", run], ["inspect", upload]):
+        taken = best(lambda words=words: command(FEDBEAM, *words))
+        yield Row(f"`fedbeam {words[0]}`", duration(taken), "0.5 s", taken < 0.5)
+
+
+def huge(scratch: pathlib.Path) -> Iterator[Row]:
+    """A model of 2.2 GB in 22 tensors. It needs 20 GB of memory."""
+    zeros = {f"w{number}": np.broadcast_to(np.float32(0), (25_000_000,)) for number in range(22)}
+    run = sum_run(scratch / "run", "v2", zeros).upload({"a": 1, "b": 2})
+    began = time.perf_counter()
+    peak = peak_memory(run.folder)
+    figure = f"{duration(time.perf_counter() - began)}, {peak / 1e9:.1f} GB"
+    yield Row("`fedbeam round`, 2 updates of 2.2 GB", figure, "18.6 GB", peak < 18.6e9)
+
+
+def _tenfold(what: str, less: float, more: float) -> Row:
+    figure = f"{more / less:.1f} times the time"
+    return Row(f"Ten times the {what}", figure, "11 times", more <= 11 * less)
+
+
+def _memory(label: str, workload: Workload, run: pathlib.Path, files: list[str]) -> Row:
+    limit = 1e9 + 8 * sum(tensor.nbytes for tensor in workload.update.values())
+    peak = peak_memory(workload.start(run, files))
+    shutil.rmtree(run)
+    return Row(
+        f"Peak memory, {label}", f"{peak / 1e6:,.0f} MB", f"{limit / 1e6:,.0f} MB", peak < limit
+    )
