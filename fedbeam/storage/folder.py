@@ -1,21 +1,22 @@
 """A folder in any storage that fsspec opens."""
 
-import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import fsspec
 
-from fedbeam.storage.retries import retried
+from fedbeam.storage.readahead import read_ahead
+from fedbeam.storage.retries import FINAL, retried
 
 Listing = dict[str, int | None]
 """Paths below a folder, with their sizes where listing them gives those at no cost."""
 
 _MAX_REQUESTS = 64
-_READ_AHEAD_BYTES = 64 << 20
+_DELETES_AT_A_TIME = 10_000
 _VERSION_FIELDS = ("size", "generation", "ETag", "mtime", "created")
 
 
@@ -30,6 +31,7 @@ class Folder:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     is_local: ClassVar[bool] = False
+    attempts: ClassVar[int] = 4
 
     def __str__(self) -> str:
         return self.url
@@ -44,6 +46,13 @@ class Folder:
         """The path of `other` within this folder, if it lies there."""
         inside = f"{other.url}/".startswith(f"{self.url}/")
         return other.url[len(self.url) + 1 :] if inside else None
+
+    def may_pass(self, error: Exception) -> bool:
+        """Whether asking again could help."""
+        return not isinstance(error, FINAL)
+
+    def remedy(self, error: Exception) -> str:
+        return "Check the path, the permissions and the connection, then run the command again."
 
     @retried
     def exists(self, path: str) -> bool:
@@ -61,24 +70,12 @@ class Folder:
     def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
         """Yields each file in order, valid until the next; `None` for one over `limit` bytes."""
 
-        def read(path: str) -> bytes | None:
-            return None if (files[path] or 0) > limit else self.read(path)
+        def read(path: str, most: int) -> bytes | None:
+            return data if len(data := self.read(path)) <= most else None
 
-        reads: collections.deque[tuple[concurrent.futures.Future, int]] = collections.deque()
-        ahead = 0
         pool = concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS)
         try:
-            for path, listed_size in files.items():
-                size = min(limit if listed_size is None else listed_size, limit)
-                while reads and (
-                    ahead + size > _READ_AHEAD_BYTES or len(reads) > 8 * _MAX_REQUESTS
-                ):
-                    ahead -= reads[0][1]
-                    yield reads.popleft()[0].result()
-                reads.append((pool.submit(read, path), size))
-                ahead += size
-            while reads:
-                yield reads.popleft()[0].result()
+            yield from read_ahead(files, limit, lambda path, most: pool.submit(read, path, most))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -129,14 +126,16 @@ class Folder:
     @retried
     def delete(self, path: str, names: Iterable[str] | None = None) -> None:
         """Deletes the files `names` below `path`; by default, all that is there."""
-
-        def remove(name: str) -> None:
-            # Not `rm`, which takes a name for a glob.
-            with contextlib.suppress(FileNotFoundError):
-                self._fs.rm_file(f"{self._key(path)}/{name}")
-
+        doomed = iter(self._find(path) if names is None else names)
+        prefix = f"{path}/" if path else ""
         with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
-            list(pool.map(remove, self._find(path) if names is None else names))
+            while batch := [prefix + name for name in itertools.islice(doomed, _DELETES_AT_A_TIME)]:
+                list(pool.map(self._remove, batch))
+
+    @retried
+    def _remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.rm_file(self._key(path))  # Not `rm`, which takes a name for a glob.
 
     @property
     def _fs(self) -> fsspec.AbstractFileSystem:

@@ -33,12 +33,31 @@ def open_folder(
     try:
         backend = fsspec.get_filesystem_class(protocol)
     except (ValueError, ImportError) as error:
-        raise UsageError(f"Cannot open {protocol}:// URLs: {error}.") from None
+        remedy = " Install fedbeam[s3]." if protocol in ("s3", "s3a") else ""
+        raise UsageError(f"Cannot open {protocol}:// URLs: {error}.{remedy}") from None
+    protocol = {"gcs": "gs", "s3a": "s3"}.get(protocol, protocol)
+    if kind := _bucket_folder(backend):
+        if not path.strip("/"):
+            raise UsageError(f"{url} names no bucket. Give a URL such as {protocol}://bucket/task.")
+        return kind(f"{protocol}://{path.strip('/')}", options or {})
     # A URL may hold a password, and one folder should have one name however it was spelt.
     options = {**backend._get_kwargs_from_urls(url), **(options or {})}
-    protocol = {"gcs": "gs", "s3a": "s3"}.get(protocol, protocol)
     return Folder(f"{protocol}://{backend._strip_protocol(url).rstrip('/')}", options)
 
 
 def read_file(location: Location, options: StorageOptions = None) -> bytes:
     return open_folder(location, options).read("")
+
+
+def _bucket_folder(backend: type) -> type[Folder] | None:
+    """Each is imported only when it is needed: one is slow, and the other an extra."""
+    library = backend.__module__.partition(".")[0]
+    if library == "gcsfs":
+        from fedbeam.storage.gcs import GcsFolder
+
+        return GcsFolder
+    if library == "s3fs":
+        from fedbeam.storage.s3 import S3Folder
+
+        return S3Folder
+    return None

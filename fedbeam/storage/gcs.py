@@ -1,0 +1,94 @@
+"""Google Cloud Storage, through gcsfs."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import aiohttp
+from gcsfs.core import GCSFileSystem
+from gcsfs.retry import HttpError, NonRetryableError, validate_response
+from google.auth.exceptions import DefaultCredentialsError
+
+from fedbeam.storage.bucket import BucketFolder, Download
+
+# gcsfs would wait for ever on a silent connection.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
+_LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
+_ONE_REQUEST_BYTES = 2**31
+
+
+class _FileSystem(GCSFileSystem):
+    # Without gcsfs's retries, which start at a second and would multiply with ours.
+    _request = inspect.unwrap(GCSFileSystem._request)
+
+
+@dataclasses.dataclass(frozen=True)
+class GcsFolder(BucketFolder):
+    page_size: ClassVar[int] = 5000
+    sign_in: ClassVar[str] = (
+        "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS"
+    )
+
+    def may_pass(self, error: Exception) -> bool:
+        if isinstance(error, HttpError):
+            return not 400 <= int(error.code or 0) < 500 or int(error.code) in (408, 429)
+        return super().may_pass(error) and not _is_denial(error)
+
+    def remedy(self, error: Exception) -> str:
+        return super().remedy(PermissionError() if _is_denial(error) else error)
+
+    @property
+    def _fs(self) -> Any:
+        defaults: dict[str, Any] = {"requests_timeout": _TIMEOUT}
+        if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
+            defaults["token"] = "anon"  # As Google's own clients do.
+        return _FileSystem(**{**defaults, **self.options, "use_listings_cache": False})
+
+    def _has_object(self, name: str) -> bool:
+        try:
+            self._fs.call("GET", "b/{}/o/{}", self.bucket, name, fields="name")
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _list_objects(self, prefix: str, delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        # gcsfs's `find` keeps all the metadata of each object, and stops at ten million.
+        def page(token: str | None) -> dict[str, Any]:
+            query = {"prefix": prefix, "delimiter": delimiter or None, "pageToken": token}
+            shape = {"fields": _LISTED_FIELDS, "maxResults": self.page_size}
+            return self._fs.call("GET", "b/{}/o", self.bucket, json_out=True, **shape, **query)
+
+        for found in self._pages(page, "nextPageToken"):
+            yield from ((name, {}) for name in found.get("prefixes") or ())
+            for item in found.get("items") or ():
+                size = int(item.get("size", 0))
+                yield item["name"], {"size": size, "generation": item.get("generation")}
+
+    async def _download(self, fs: Any, name: str, most: int) -> Download | None:
+        # gcsfs's `cat_file` reads and unpacks without a bound.
+        session = await fs._set_session()
+        async with session.get(
+            fs.url(f"{self.bucket}/{name}"),
+            params=fs._get_params({}),
+            headers=fs._get_headers({"Accept-Encoding": "gzip"}),
+            timeout=fs.requests_timeout,
+            auto_decompress=False,
+        ) as reply:
+            encoding = reply.headers.get("Content-Encoding")
+            if not reply.ok:
+                complaint = Download(await reply.read(), encoding).content()
+                validate_response(reply.status, complaint, name)
+                reply.raise_for_status()
+            return await Download.collect(reply.content.iter_any(), encoding, most)
+
+    def _create(self, path: str, data: bytes, via: str | None) -> None:
+        self._fs.pipe_file(self._key(path), data, mode="create", chunksize=_ONE_REQUEST_BYTES)
+
+
+def _is_denial(error: Exception) -> bool:
+    if isinstance(error, HttpError):
+        return error.code in (401, 403)
+    forbidden = type(error) is OSError and str(error).startswith("Forbidden")
+    return forbidden or isinstance(error, DefaultCredentialsError | NonRetryableError)
