@@ -1,6 +1,8 @@
 """Beam's options, read strictly."""
 
 import argparse
+import copy
+import importlib
 from collections.abc import Sequence
 from typing import NoReturn, TypeAlias
 
@@ -20,11 +22,22 @@ class _StrictParser(_BeamArgumentParser):
 def parse_options(options: BeamOptions) -> PipelineOptions:
     """Returns a copy. Beam itself drops a flag that it does not know, so a typo would go unseen."""
     if isinstance(options, PipelineOptions):
-        return PipelineOptions([], **options.get_all_options(drop_default=True))
+        return copy.deepcopy(options)
+    if isinstance(options, str):
+        raise UsageError(f"Beam's options are one string. Give a list, such as {options.split()}.")
     flags = list(options or ())
+    if any(flag.startswith("--dask_") for flag in flags):
+        require_runner("apache_beam.runners.dask.dask_runner", "dask")  # It defines those flags.
     if flags:
         _parser().parse_args(flags)
     return PipelineOptions(flags)
+
+
+def require_runner(module: str, extra: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"Cannot use that runner: {error}. Install fedbeam[{extra}].") from None
 
 
 def _parser() -> argparse.ArgumentParser:

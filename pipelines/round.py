@@ -3,16 +3,24 @@
 import dataclasses
 from collections.abc import Collection
 
-from fedbeam.errors import FedbeamError, NotReadyError, RoundError, UsageError
+from fedbeam.errors import FedbeamError, JobError, NotReadyError, RoundError, UsageError
 from fedbeam.ledger import commits, paths, sources
 from fedbeam.ledger.attempts import Attempt
 from fedbeam.ledger.history import RoundResult, round_result
 from fedbeam.ledger.run import Run
 from fedbeam.ledger.uploads import cut_into_shards, list_uploads
+from fedbeam.pipelines.dataflow_jobs import DataflowJob
 from fedbeam.pipelines.jobs import Launcher, Progress, fold_workers, reporting
 from fedbeam.pipelines.options import BeamOptions
-from fedbeam.storage import Listing, Location, StorageOptions
+from fedbeam.storage import Listing, Location, StorageOptions, open_folder
 from fedbeam.transforms.rounds import RunRound
+
+
+@dataclasses.dataclass(frozen=True)
+class SubmittedRound:
+    round: int
+    uploads: int
+    job: DataflowJob
 
 
 def run_round(
@@ -27,16 +35,37 @@ def run_round(
 ) -> RoundResult:
     """Runs the open round. If `round` names one that is committed, returns what that came to."""
     launcher = Launcher(options)
-    opened, number = _open_round(run, round, updates, storage_options)
-    if opened.is_committed(number):
-        return _already_done(opened, number)
+    launcher.require_start()
+    begun = _begin_unless_done(launcher, run, round, updates, exclude, storage_options)
+    return run_attempt(begun, launcher, progress) if isinstance(begun, Attempt) else begun
+
+
+def submit_round(
+    run: Location,
+    round: int | None = None,
+    updates: Location | None = None,
+    options: BeamOptions = None,
+    *,
+    exclude: Collection[str] = (),
+    storage_options: StorageOptions = None,
+) -> SubmittedRound | RoundResult:
+    """Like `run_round`, but leaves the job to Dataflow, where it commits and publishes alone."""
+    launcher = Launcher(options)
+    if not launcher.is_dataflow:
+        raise UsageError(
+            "--no-wait needs --runner=DataflowRunner: any other job ends with this process."
+        )
+    begun = _begin_unless_done(launcher, run, round, updates, exclude, storage_options)
+    if not isinstance(begun, Attempt):
+        return begun
     try:
-        attempt = _begin(opened, number, updates, exclude)
-    except FedbeamError:
-        if opened.is_committed(number):  # A rival was faster, and its uploads may have expired.
-            return _already_done(opened, number)
+        job = launcher.submit(RunRound(begun), name=_job_name(begun))
+    except UsageError:
+        begun.discard()
         raise
-    return run_attempt(attempt, launcher, progress)
+    if job.id is None and job.template is None:  # A dry run.
+        begun.discard()
+    return SubmittedRound(begun.round, begun.counts.listed - begun.counts.excluded, job)
 
 
 def begin_round(
@@ -74,20 +103,49 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
     run, shards = attempt.run, attempt.counts.shards
     try:
         with reporting(progress, attempt.folded_shards, shards):
-            name = f"round-{attempt.round}"
-            launcher.run(RunRound(attempt), name=name, workers=fold_workers(run, shards))
+            workers = fold_workers(run, shards)
+            launcher.run(RunRound(attempt), name=_job_name(attempt), workers=workers)
     except FedbeamError as error:
         if not run.is_committed(attempt.round):
             failure = attempt.failure() or error
             # After any other failure a commit may still be on its way, and need these files.
-            if isinstance(failure, NotReadyError | RoundError):
+            if isinstance(failure, NotReadyError | RoundError | UsageError):
                 attempt.discard()
             raise failure from error.__cause__
+    if not launcher.is_direct and not run.is_committed(attempt.round):
+        raise JobError(
+            f"The job for round {attempt.round} of {run} ended without a commit. Check that its "
+            "workers use the same storage as this machine, then run it again."
+        )
     commit = commits.finish_publishing(run, run.commit(attempt.round))
     if commit.attempt != attempt.id:
         attempt.discard()
         return _already_done(run, attempt.round)
     return round_result(run, commit)
+
+
+def _job_name(attempt: Attempt) -> str:
+    return f"round-{attempt.round}"
+
+
+def _begin_unless_done(
+    launcher: Launcher,
+    location: Location,
+    round: int | None,
+    updates: Location | None,
+    exclude: Collection[str],
+    options: StorageOptions,
+) -> Attempt | RoundResult:
+    launcher.require_reachable(*(open_folder(each) for each in (location, updates) if each))
+    run, number = _open_round(location, round, updates, options)
+    if run.is_committed(number):
+        return _already_done(run, number)
+    try:
+        return _begin(run, number, updates, exclude)
+    except FedbeamError:
+        if run.is_committed(number):  # A rival was faster, and its uploads may have expired.
+            return _already_done(run, number)
+        raise
 
 
 def _open_round(

@@ -42,7 +42,9 @@ class Watcher:
             raise UsageError(
                 f"The goal {goal} is below the run's --min-clients. Give {least} or more."
             )
-        Launcher(options)
+        launcher = Launcher(options)
+        launcher.require_start()
+        launcher.require_reachable(run.folder)
         self.run, self.goal = run, goal
         self._deadline, self._options, self._clock = deadline, options, clock
         self._seen: dict[str, tuple] = {}

@@ -5,11 +5,14 @@ reports the committed round and does not start the next.
 """
 
 import argparse
+from typing import TYPE_CHECKING
 
-import fedbeam
 from fedbeam.cli import arguments as shared
-from fedbeam.cli.printing import progress_bar, say_json
+from fedbeam.cli.printing import counted, progress_bar, say, say_json, table
 from fedbeam.cli.summaries import round_json, say_round
+
+if TYPE_CHECKING:
+    from fedbeam.pipelines.round import SubmittedRound
 
 EXAMPLE = "fedbeam round runs/digits --round 1 --updates uploads/"
 
@@ -21,22 +24,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--updates", metavar="URI", help="a folder in place of RUN/uploads/N; needs --round"
     )
     shared.add_exclude(parser, "clients to leave out")
+    parser.add_argument(
+        "--no-wait", action="store_true", help="return as soon as Dataflow has the job"
+    )
     shared.add_json(parser)
     shared.add_beam_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with progress_bar("Folding", "shard") as progress:
-        result = fedbeam.run_round(
-            arguments.run,
-            arguments.round,
-            arguments.updates,
-            arguments.beam_options,
-            exclude=arguments.exclude,
-            storage_options=arguments.storage_options,
-            progress=progress,
-        )
-    if arguments.json:
+    from fedbeam.pipelines.jobs import Launcher
+    from fedbeam.pipelines.round import SubmittedRound, run_round, submit_round
+
+    which = (arguments.run, arguments.round, arguments.updates, arguments.beam_options)
+    how = {"exclude": arguments.exclude, "storage_options": arguments.storage_options}
+    if arguments.no_wait or not Launcher(arguments.beam_options).starts_jobs:
+        result = submit_round(*which, **how)
+    else:
+        with progress_bar("Folding", "shard") as progress:
+            result = run_round(*which, **how, progress=progress)
+    if isinstance(result, SubmittedRound):
+        _say_submitted(result, arguments.json)
+    elif arguments.json:
         say_json(round_json(result))
     else:
         say_round(result)
+
+
+def _say_submitted(submitted: "SubmittedRound", as_json: bool) -> None:
+    job = submitted.job
+    facts = {"name": job.name, "id": job.id, "url": job.url, "template": job.template}
+    if as_json:
+        say_json({"round": submitted.round, "uploads": submitted.uploads, "job": facts})
+        return
+    state = "submitted" if job.id else "written as a template" if job.template else "checked only"
+    rows = [(f"job {label}", fact) for label, fact in facts.items() if fact]
+    say(
+        f"Round {submitted.round} {state}: {counted(submitted.uploads, 'upload')}",
+        *table(rows, indent="  "),
+    )
