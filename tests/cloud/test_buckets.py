@@ -1,0 +1,148 @@
+import base64
+import gzip
+import os
+import tracemalloc
+
+import pytest
+
+from fedbeam.errors import MissingFileError, StorageError, UsageError
+from fedbeam.storage import open_folder, readahead
+from tests.support import cloud, cloud_runs
+
+ODD_NAMES = ["a#1", "b?generation=1", "c?versionId=1", "*", "d[1]", "d1", "e f+%41", "ü/{0}"]
+
+
+def write_encoded(folder, path, stored):
+    labels = {
+        "gs": {"fixed_key_metadata": {"content_encoding": "gzip"}},
+        "s3": {"ContentEncoding": "gzip"},
+    }
+    folder._fs.pipe_file(folder._key(path), stored, **labels[folder.url[:2]])
+
+
+def test_odd_names_mean_only_themselves(store, name):
+    folder = store.folder(name)
+    files = {path: path.encode() for path in ODD_NAMES}
+    folder.write_all(files)
+
+    listing = folder.list()
+    assert listing == {path: len(data) for path, data in files.items()}
+    assert dict(zip(listing, folder.read_each(listing, 100), strict=True)) == files
+    assert all(map(folder.exists, files))
+    assert not folder.create("c?versionId=1", b"other")
+    folder.delete("", ["*", "d[1]", "c?versionId=1"])
+    assert set(folder.list()) == set(files) - {"*", "d[1]", "c?versionId=1"}
+
+
+def test_a_folder_ends_at_its_slash(store, name):
+    folder = store.folder(name)
+    folder.write_all({"a/x": b"1", "a/b/y": b"2", "ab/z": b"3"})
+
+    assert folder.children("a") == {"x", "b"}
+    folder.delete("a")
+    assert folder.list() == {"ab/z": 1}
+    assert folder.children("a") == set()
+    with pytest.raises(MissingFileError, match="a/x does not exist"):
+        folder.read("a/x")
+
+
+def test_only_the_first_create_counts(store, name):
+    folder = store.folder(name)
+
+    assert [folder.create("f", data) for data in (b"1", b"2", b"1")] == [True, False, True]
+
+
+def test_a_listing_goes_on_after_its_first_page(store, name, monkeypatch):
+    store.folder(name).write_all(files := {f"{number}": b"" for number in range(7)})
+    monkeypatch.setattr(type(store.folder(name)), "page_size", 3)
+
+    with cloud.proxy(store) as proxy:
+        assert set(proxy.store.folder(name).list()) == set(files)
+        assert proxy.configure()["requests"] == 3
+
+
+def test_gzip_encoded_objects_are_read_whole(store, name):
+    folder, content = store.folder(name), base64.b64encode(os.urandom(200_000))
+    write_encoded(folder, "f", gzip.compress(content))
+
+    assert folder.list()["f"] < len(content)
+    assert folder.read("f") == content
+    assert list(folder.read_each(folder.list(), len(content))) == [content]
+    assert list(folder.read_each(folder.list(), len(content) - 1)) == [None]
+
+
+def test_a_false_gzip_label_does_not_stop_the_reading(store, name):
+    write_encoded(folder := store.folder(name), "f", b"not gzip")
+
+    assert list(folder.read_each(folder.list(), 100)) == [b"not gzip"]
+
+
+def test_no_object_is_held_beyond_the_limit(store, name):
+    folder = store.folder(name)
+    write_encoded(folder, "bomb", gzip.compress(bytes(40 << 20)))
+    folder.write_all({"grown": b"1", "huge": b"1"})
+    listing = dict(sorted(folder.list().items()))
+    folder.write_all({"grown": bytes(50_000), "huge": bytes(40 << 20)})
+
+    tracemalloc.start()
+    try:
+        contents = list(folder.read_each(listing, 100_000))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert contents == [None, bytes(50_000), None]
+    assert peak < 10 << 20
+
+
+def test_reads_overlap_within_a_bound_on_their_bytes(store, name, monkeypatch):
+    store.folder(name).write_all({f"{number}": bytes(1000) for number in range(40)})
+    with cloud.proxy(store) as proxy:
+        listing = (folder := proxy.store.folder(name)).list()
+        monkeypatch.setattr(readahead, "READ_AHEAD_BYTES", 20_000)
+        proxy.configure(delay=0.5)
+
+        assert len(list(folder.read_each(listing, 1000))) == 40
+        counts = proxy.configure()
+    assert counts["requests"] == 40
+    assert 10 < counts["most_at_once"] <= 20
+
+
+def test_a_mistyped_bucket_is_named(store, cli):
+    url = f"{store.protocol}://no-such-bucket/task"
+    plan = cloud_runs.CASE.folder / "plan.pb"
+
+    for command in (["round", url], ["init", url, "--plan", plan, "--min-clients=2"]):
+        done = cli(*command, *store.flags)
+        assert done.status == 1
+        assert "The bucket no-such-bucket of" in done.err
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_denial_is_not_retried_and_says_how_to_sign_in(gcs, status):
+    with cloud.proxy(gcs, refused_share=1, statuses=[status]) as proxy:
+        for ask in ("exists", "read", "list"):
+            with pytest.raises(StorageError, match="gcloud auth application-default login"):
+                getattr(proxy.store.folder("task"), ask)("run.json")
+        assert proxy.configure()["requests"] == 3
+
+
+def test_missing_aws_credentials_are_named(s3, monkeypatch, tmp_path):
+    for variable in [each for each in os.environ if each.startswith("AWS_")]:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    with pytest.raises(StorageError, match="AWS_ACCESS_KEY_ID"):
+        open_folder("s3://bucket/task", {"endpoint_url": s3.endpoint}).exists("run.json")
+
+
+def test_an_error_never_quotes_a_secret(s3):
+    options = {**s3.options, "endpoint_url": "not a URL hunter2-secret"}
+
+    with pytest.raises(StorageError, match=r"not a URL \*\*\*.*--storage-option"):
+        open_folder("s3://bucket/task", options).exists("run.json")
+
+
+def test_a_url_needs_a_bucket():
+    with pytest.raises(UsageError, match="names no bucket"):
+        open_folder("gs://")
