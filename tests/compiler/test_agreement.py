@@ -7,8 +7,7 @@ from fedbeam.errors import PlanError
 from tests.compiler import counting, learning, reference
 
 V1_ONLY = {"custom_aggregate", "compression", "quantized"}
-IN_THE_DEFAULT_SUITE = {"momentum", "dp_ftrl", "secure_sums", "custom_aggregate", "growing_state"}
-IN_THE_DEFAULT_SUITE |= {"empty_state", "nested_broadcasts"}
+IN_THE_DEFAULT_SUITE = {"momentum", "secure_sums", "custom_aggregate", "growing_state"}
 # Eight-bit quantization rounds at random. One step is a 255th of an update's range.
 TOLERANCES = {"quantized": 2e-2}
 

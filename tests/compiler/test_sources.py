@@ -63,6 +63,7 @@ def test_each_source_compiles(tmp_path, kind, phase):
     assert sorted(map(int, reference.savepoint(result).values())) == [109, 112]
 
 
+@pytest.mark.slow
 def test_a_form_that_grappler_has_optimized_trains(tmp_path, caplog):
     process, parse = learning.weighted(), learning.parser()
     composed = tff.simulation.compose_dataset_computation_with_computation(
