@@ -1,0 +1,144 @@
+"""The context in which a program's computations become rounds."""
+
+import atexit
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable
+from typing import Any, Self
+
+from fedbeam import checkpoints
+from fedbeam.compiler.client_data import example_selectors
+from fedbeam.compiler.federated import tff
+from fedbeam.compiler.values import to_tensors
+from fedbeam.errors import UsageError
+from fedbeam.ledger import paths
+from fedbeam.ledger.history import RoundResult
+from fedbeam.ledger.run import Run
+from fedbeam.pipelines.jobs import Launcher
+from fedbeam.pipelines.options import BeamOptions
+from fedbeam.pipelines.simulate import simulate
+from fedbeam.pipelines.watch import Watcher
+from fedbeam.program import references
+from fedbeam.program.computation import CallError, FederatedComputation
+from fedbeam.program.data_sources import Selection
+from fedbeam.program.runs import Runs, refuse_secure_sums, start_from
+from fedbeam.program.worker import ClosedError, Worker
+from fedbeam.serving.endpoint import Endpoint, File
+from fedbeam.serving.rounds import serve_round
+from fedbeam.serving.server import DeviceServer
+from fedbeam.storage import Location, StorageOptions, open_folder
+
+
+class FederatedContext(tff.program.FederatedContext):
+    """Serves a population's devices until it is closed. Within `with`, it is TFF's context.
+
+    Args:
+        base_context: Runs the computations that are no FederatedComputation.
+        run: The folder of the computations' runs. By default a temporary one.
+        options: Beam's options for the rounds.
+        clear_secure_sums: Lets devices send the inputs of secure sums in the clear.
+
+    The other arguments are those of `fedbeam serve`.
+    """
+
+    def __init__(
+        self,
+        population_name: str,
+        *,
+        base_context: Any = None,
+        host: str = "localhost",
+        port: int = 0,
+        certfile: File = None,
+        keyfile: File = None,
+        run: Location | None = None,
+        options: BeamOptions = None,
+        public_url: str | None = None,
+        api_key: str | None = None,
+        allow_anyone: bool = False,
+        retry_seconds: float = 1,
+        clear_secure_sums: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        Launcher(options)
+        self.population_name, self._base, self._options = population_name, base_context, options
+        self._clear_secure_sums = clear_secure_sums
+        endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
+        server = DeviceServer(population_name, endpoint, retry_seconds=retry_seconds)
+        with contextlib.ExitStack() as resources:
+            if run is None:
+                run = resources.enter_context(tempfile.TemporaryDirectory(prefix="fedbeam-"))
+            self._runs = Runs(open_folder(run, storage_options))
+            self._server = resources.enter_context(server)
+            self._worker = resources.enter_context(contextlib.closing(Worker()))
+            self._resources = resources.pop_all()
+        atexit.register(self.close)
+
+    @property
+    def server_port(self) -> int:
+        return self._server.port
+
+    def __enter__(self) -> Self:
+        self._resources.enter_context(tff.framework.get_context_stack().install(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Finishes a round that has its clients. The rounds that still wait fail."""
+        atexit.unregister(self.close)
+        self._resources.close()
+
+    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        if not isinstance(comp, FederatedComputation):
+            return self._delegate(comp, arg)
+        state, selection = comp.arguments(arg)
+        if not isinstance(selection, Selection):
+            raise CallError(
+                f"The client data of {comp.name} is a {type(selection).__name__}. Give what "
+                "`iterator().select(n)` returns for a FederatedDataSource or SimulatedDataSource."
+            )
+        if selection.source.population not in (None, self.population_name):
+            raise UsageError(
+                f"The data source has the population {selection.source.population}, but the "
+                f"context serves {self.population_name}. Give both the same name."
+            )
+        example_selectors(comp.data_type, selection.source.selectors)
+        get_state = references.capture(state, self._worker.wait)
+        savepoint = self._worker.submit(functools.partial(self._round, comp, get_state, selection))
+        return references.lazy_result(savepoint, comp.type_signature)
+
+    def _delegate(self, computation: tff.Computation, argument: Any) -> Any:
+        if self._base is None:
+            raise CallError(
+                "Only a FederatedComputation runs in this context. Wrap the computation in one, "
+                "or give the context a base_context to run it in."
+            )
+        if not isinstance(self._base, tff.program.FederatedContext):  # It knows no references.
+            argument = references.wait_for_rounds(argument)
+        return self._base.invoke(computation, argument)
+
+    def _round(
+        self, computation: FederatedComputation, get_state: Callable[[], Any], selection: Selection
+    ) -> checkpoints.Tensors:
+        state = to_tensors(get_state(), computation.state_type)
+        plan, simulated = computation.plan(selection.source.selectors), bool(selection.source.data)
+        if not (simulated or self._clear_secure_sums):
+            refuse_secure_sums(computation.name, plan)
+        run = self._runs.open(computation.name, plan, state)
+        # A simulated client keeps its name, so its stale upload would stand in its own way.
+        start_from(run, state, discard_uploads=simulated)
+        while (result := self._gather(run, computation.name, selection)) is None:
+            if self._worker.stop.is_set():
+                raise ClosedError
+        return checkpoints.decode(run.read_output(result.commit, paths.SAVEPOINT))
+
+    def _gather(self, run: Run, task: str, selection: Selection) -> RoundResult | None:
+        """`None` if stopped, or if all it did was to finish a simulation that had been killed."""
+        source, clients = selection.source, selection.clients
+        if source.data is None:
+            watcher = Watcher(run, clients, options=self._options)
+            return serve_round(self._server, watcher, task, self._worker.stop)
+        results = simulate(run.folder, source.data, clients, 1, self._options, seed=source.seed)
+        return results[0] if results else None

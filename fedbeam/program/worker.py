@@ -1,0 +1,57 @@
+"""Runs a program's rounds one after another, while the program goes on."""
+
+import concurrent.futures
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from fedbeam.errors import RoundError
+
+_GLANCE_SECONDS = 0.1
+
+
+class ClosedError(RoundError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The FederatedContext was closed before this round was done. "
+            "Call computations, and await their results, within its `with` block."
+        )
+
+
+class Worker:
+    """Not an Executor, which would keep Python from exiting while a round waits for devices."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self._jobs: queue.SimpleQueue = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="fedbeam-rounds", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], Any]) -> concurrent.futures.Future:
+        if self.stop.is_set():
+            raise ClosedError
+        future: concurrent.futures.Future = concurrent.futures.Future()
+        self._jobs.put((job, future))
+        return future
+
+    def wait(self, future: concurrent.futures.Future) -> Any:
+        """For a job that needs a result from elsewhere, which may never come."""
+        while not concurrent.futures.wait([future], _GLANCE_SECONDS).done:
+            if self.stop.is_set():
+                raise ClosedError
+        return future.result()
+
+    def close(self) -> None:
+        self.stop.set()
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        for job, future in iter(self._jobs.get, None):
+            try:
+                if self.stop.is_set():
+                    raise ClosedError
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)

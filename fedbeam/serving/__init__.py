@@ -1,0 +1,1 @@
+"""The devices' HTTP protocol: a server in front of a run, and a device."""

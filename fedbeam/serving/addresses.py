@@ -1,0 +1,31 @@
+"""Host names and URLs."""
+
+import contextlib
+import ipaddress
+import re
+import urllib.parse
+
+from fedbeam.errors import UsageError
+
+AUTHORITY = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
+_BASE_URL = re.compile(rf"(?i:https?)://{AUTHORITY.pattern}(/[A-Za-z0-9_.~%/-]*)?")
+
+
+def base_url(text: str, what: str) -> str:
+    """The URL to which the protocol's paths are appended."""
+    with contextlib.suppress(ValueError):
+        if _BASE_URL.fullmatch(url := text.strip()):
+            parts = urllib.parse.urlsplit(url)
+            if parts.port != 0:
+                return parts.geturl().rstrip("/")
+    raise UsageError(
+        f"{what} {text!r} is no base URL. Give a scheme, a host and maybe a port and a path, "
+        "such as https://fl.example.com or http://localhost:8080."
+    )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

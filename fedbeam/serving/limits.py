@@ -1,0 +1,16 @@
+"""What one server lets devices take of it. docs/devices.md states these."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    message_bytes: int = 1 << 20
+    """Of any body but an upload's, before and after gunzipping."""
+    sessions: int = 20_000
+    """Devices that hold a token of the open round."""
+    waiting_uploads: int = 2_000
+    """Uploads that are arriving, or have arrived and await their submit."""
+    token_seconds: float = 3600
+    stall_seconds: float = 60
+    """How long a body may make no progress."""

@@ -1,0 +1,54 @@
+"""What both ends of the protocol agree on."""
+
+import re
+
+from google.protobuf.message import Message
+
+from fedbeam.errors import UsageError
+from fedbeam.protos import devices_pb2 as pb
+
+CHECK_IN = "/v1/eligibilityevaltasks/{population}:request"
+REPORT_ELIGIBILITY = "/v1/populations/{population}/eligibilityevaltasks/{session}:reportresult"
+START_TASK = "/v1/populations/{population}/taskassignments/{session}:start"
+START_TASKS = "/v1/populations/{population}/taskassignments/{session}:performmultiple"
+REPORT_TASK = "/v1/populations/{population}/taskassignments/{session}:reportresult"
+START_UPLOAD = "/v1/aggregations/{aggregation}/clients/{token}:startdataupload"
+UPLOAD = "/upload/v1/media/{resource}"
+SUBMIT = "/v1/aggregations/{aggregation}/clients/{token}:submit"
+ABORT = "/v1/aggregations/{aggregation}/clients/{token}:abort"
+
+API_KEY_HEADER = "x-goog-api-key"
+PROTOBUF, OCTETS, GZIP_SUFFIX = "application/x-protobuf", "application/octet-stream", "+gzip"
+GZIP = pb.RESOURCE_COMPRESSION_FORMAT_GZIP
+
+_NAME = re.compile(r"\w+(/\w+)*", re.ASCII)
+
+
+def check_name(kind: str, name: str) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise UsageError(
+            f"{name!r} is no {kind} name. Use letters, digits and underscores, in parts joined "
+            "by /, such as my_app/keyboard."
+        )
+    return name
+
+
+def finished_operation(response: Message, metadata: Message) -> pb.Operation:
+    return pb.Operation(done=True, response=_packed(response), metadata=_packed(metadata))
+
+
+def retry_window(shortest: float) -> pb.RetryWindow:
+    return pb.RetryWindow(delay_min=_duration(shortest), delay_max=_duration(2 * shortest))
+
+
+def seconds(duration: pb.Duration) -> float:
+    return duration.seconds + duration.nanos / 1e9
+
+
+def _duration(length: float) -> pb.Duration:
+    return pb.Duration(seconds=int(length), nanos=int(length % 1 * 1e9))
+
+
+def _packed(message: Message) -> pb.Any:
+    type_url = f"type.googleapis.com/{message.DESCRIPTOR.full_name}"
+    return pb.Any(type_url=type_url, value=message.SerializeToString())
