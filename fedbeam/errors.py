@@ -50,6 +50,11 @@ class NotReadyError(FedbeamError):
 class GraphError(FedbeamError):
     """One of the plan's graphs raised. Whoever ran it knows whose fault that is."""
 
+    def __init__(self, message: str, quoted: str = "") -> None:
+        super().__init__(message)
+        self.quoted = quoted
+        """TensorFlow's own text, which may hold private values."""
+
 
 class JobError(FedbeamError):
     """A Beam job failed for a reason that is not ours."""

@@ -20,8 +20,9 @@ try:
 except ImportError as error:
     raise MissingTffError(
         f"Compiling needs TensorFlow Federated (TFF), which is not installed ({error}). "
-        "Run `make setup` in a checkout of fedbeam, on Linux x86-64 with Python 3.11: pip alone "
-        "cannot install tensorflow-federated. Running a compiled plan needs no TFF."
+        "On Linux x86-64 with Python 3.11, run `pip install --no-deps -r requirements.txt` with "
+        "fedbeam's requirements.txt: pip cannot resolve tensorflow-federated by itself. "
+        "Running a compiled plan needs no TFF."
     ) from None
 
 # TFF's secure aggregator sets off this report of TensorFlow's dozens of times.

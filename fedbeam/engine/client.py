@@ -175,12 +175,5 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except GraphError as error:
-        message = getattr(error.__context__, "message", "")
-        raise GraphError(f"{error}: {_first_line(message)}") from None
-    except UnicodeDecodeError as error:  # TensorFlow cannot raise an error that quotes raw bytes.
-        message = error.object.decode(errors="backslashreplace")
-        raise GraphError(f"the plan's graph failed: {_first_line(message)}") from None
-
-
-def _first_line(message: str) -> str:
-    return re.sub(r"\{\{.*?\}\}", "", message).strip().partition("\n")[0][:_LONGEST_CAUSE]
+        line = re.sub(r"\{\{.*?\}\}", "", error.quoted).strip().partition("\n")[0]
+        raise GraphError(f"{error}: {line[:_LONGEST_CAUSE]}".removesuffix(": ")) from None

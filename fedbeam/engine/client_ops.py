@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedbeam.engine.select import _rename_output
+from fedbeam.engine.select import rename_output
 from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2, tensors_pb2
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
@@ -60,7 +60,7 @@ def replace_custom_ops(definition: GraphDef) -> None:
             elif node.op == "MakeSlicesSelectorExampleSelector":
                 node.CopyFrom(_callback(node.name, node, _select, (_STRING, _INT32)))
                 if in_function:
-                    _rename_output(scope, node.name)
+                    rename_output(scope, node.name)
 
 
 def _read(token: bytes, selector: bytes) -> np.ndarray:

@@ -121,7 +121,9 @@ class GraphSession:
                 self._callables[key] = self._compile(*key)
             return list(map(_as_tensor, self._callables[key](*map(_as_tensor, feeds.values()))))
         except tf.errors.OpError as error:
-            raise GraphError(_describe(error)) from None
+            raise _failure(type(error).__name__, error.message) from None
+        except UnicodeDecodeError as error:  # TensorFlow cannot raise an error that quotes bytes.
+            raise _failure("an error", error.object.decode(errors="backslashreplace")) from None
 
     def path(self, name: str, content: bytes | None = None) -> str:
         """Where the graph finds the file `name`, which is written first if it has content."""
@@ -218,8 +220,7 @@ def _as_tensor(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _describe(error: Any) -> str:
-    """Names the op and the kind of failure. TensorFlow's own text may quote private values."""
-    nodes = re.findall(r"\{\{node ([^}]+)\}\}", error.message)
-    where = f" at {nodes[0]}" if nodes else ""
-    return f"the plan's graph raised {type(error).__name__}{where}"
+def _failure(kind: str, text: str) -> GraphError:
+    nodes = re.findall(r"\{\{node ([\w./>-]+)\}\}", text)
+    where = f" at {nodes[-1]}" if nodes else ""
+    return GraphError(f"the plan's graph raised {kind}{where}", text)

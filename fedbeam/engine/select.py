@@ -89,10 +89,10 @@ def _replace(site: Site, served_at: str, path: str) -> None:
     inputs = [constant("id", [served_at], []), f"^{save.name}"]
     node.CopyFrom(NodeDef(name=node.name, op="Identity", input=inputs, attr={"T": _STRING}))
     if isinstance(scope, FunctionDef):
-        _rename_output(scope, node.name)
+        rename_output(scope, node.name)
 
 
-def _rename_output(function: FunctionDef, name: str) -> None:
+def rename_output(function: FunctionDef, name: str) -> None:
     """Inside a function, a tensor's name holds the op's own word for its output."""
 
     def rename(reference: str) -> str:

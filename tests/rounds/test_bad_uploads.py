@@ -261,3 +261,17 @@ def test_a_late_upload_is_counted_as_late_and_never_used(tmp_path, cli):
         1,
         0,
     ]
+
+
+def test_an_error_that_quotes_raw_bytes_rejects_only_its_upload(tmp_path):
+    def accumulate(total, text):
+        return tf.as_string(tf.strings.to_number(total) + tf.strings.to_number(text))
+
+    zeros = {"text": np.array(b"0", object)}
+    run = SmallRun(tmp_path / "run", v1_plan(zeros, accumulate), zeros)
+
+    run.upload(
+        {name: {"text": np.array(text, object)} for name, text in [("a", b"1"), ("b", b"\xff")]}
+    )
+
+    assert_as_if_excluded(run.folder, ["b"])

@@ -11,6 +11,7 @@ import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import note, progress_bar
 from fedbeam.cli.summaries import say_round
+from fedbeam.cli.tensorboard import add_tensorboard, with_tensorboard
 
 EXAMPLE = "fedbeam simulate runs/digits --data data/digits --clients 20 --rounds 30"
 
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=int, default=0, metavar="S", help="decides who is sampled (default: 0)"
     )
+    add_tensorboard(parser)
     shared.add_beam_options(parser)
 
 
@@ -52,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.beam_options,
             seed=arguments.seed,
             storage_options=arguments.storage_options,
-            on_round=above_the_bar(say_round),
+            on_round=above_the_bar(with_tensorboard(arguments, say_round)),
             on_setback=above_the_bar(note),
             progress=progress,
         )
