@@ -45,8 +45,8 @@ class FederatedComputation(tff.Computation):
             check_next(computation)
             self.state_type, self.data_type = computation.type_signature.parameter
             if preprocess is not None:
-                preprocess = as_preprocessing(preprocess, self.data_type)
-                self.data_type = preprocess.type_signature.parameter  # type: ignore[attr-defined]
+                preprocess = traced = as_preprocessing(preprocess, self.data_type)
+                self.data_type = traced.type_signature.parameter
             example_selectors(self.data_type, None)
         except PlanError as error:
             raise ComputationError(f"The computation {name} cannot be a round: {error}") from None

@@ -1,5 +1,7 @@
 """Serves a run to devices, round after round."""
 
+import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -49,7 +51,7 @@ def serve(
     task = population if task is None else protocol.check_name("task", task)
     watcher = Watcher(Run.open(run, storage_options), goal, deadline, options)
     load_plan(watcher.run).runner("server")  # Loading TensorFlow later would stall the devices.
-    stopped, first, failures, announced = stop or threading.Event(), watcher.round, 0, False
+    stopped, first, failures = stop or threading.Event(), watcher.round, 0
 
     def outlast(error: FedbeamError) -> bool:
         nonlocal failures
@@ -61,16 +63,15 @@ def serve(
             failures += 1
         return True
 
-    def announce() -> None:
-        nonlocal announced
-        if not announced:
-            announced = True
-            on_ready(server.url)
+    @functools.cache
+    def listen() -> None:
+        """Only once a round is on offer, so that the first device is not turned away."""
+        on_ready(listening.enter_context(server).url)
 
-    with server:
+    with contextlib.ExitStack() as listening:
         while not stopped.is_set() and (rounds is None or watcher.round < first + rounds):
             try:
-                result = serve_round(server, watcher, task, stopped, outlast, announce)
+                result = serve_round(server, watcher, task, stopped, outlast, listen)
             except StorageError as error:  # The round could not be put on offer.
                 outlast(error)
                 continue

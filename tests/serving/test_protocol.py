@@ -1,0 +1,226 @@
+"""The protocol, as a device that shares no code with us sees it."""
+
+import gzip
+import subprocess
+import sys
+
+import pytest
+
+from fedbeam.serving.limits import Limits
+from tests.serving.servers import eventually, serving
+from tests.serving.wire import POPULATION, Device, connect, field, fields, request, text
+from tests.support.plans import sum_run
+
+LIMIT = 100_000
+
+
+@pytest.fixture
+def run(tmp_path):
+    return sum_run(tmp_path / "run", max_upload_bytes=LIMIT)
+
+
+@pytest.fixture
+def server(run):
+    with serving(run.folder, goal=2) as server:
+        yield server
+
+
+def stored(run):
+    return sorted(path.read_bytes() for path in run.folder.glob("uploads/*/*"))
+
+
+def test_check_in_names_the_next_host_and_retry_windows(server):
+    reply = (device := Device(server.url)).check_in()
+
+    response = fields(reply.body)
+    assert reply.headers["Content-Type"] == "application/x-protobuf"
+    assert text(response[1], 1) == server.url
+    assert server.url.startswith("http://localhost:")
+    assert response.keys() == {1, 2, 4, 6, 7}
+    assert [fields(delay)[2] for delay in fields(response[7]).values()] == [10**8, 2 * 10**8]
+    path = f"/v1/populations/{device.population}/eligibilityevaltasks/{device.session}"
+    assert device.post(f"{path}:reportresult")[::2] == (200, b"")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_round_runs_on_submitted_uploads(run, server, zipped):
+    devices = [Device(server.url, zipped).ready(run.encode(value)) for value in (3, 4)]
+
+    for number, kind, path in [
+        (4, "application/x-protobuf", "plan.pb"),
+        (3, "application/octet-stream", "000001/client_init.ckpt"),
+    ]:
+        reply = request("GET", text(devices[0].task, number, 1))
+        assert reply.headers["Content-Type"] == kind + "+gzip" * zipped
+        assert "Content-Encoding" not in reply.headers
+        content = gzip.decompress(reply.body) if zipped else reply.body
+        assert content == (run.folder / "clients" / path).read_bytes()
+    assert devices[0].aggregation == devices[1].aggregation
+    assert devices[0].task_call("reportresult").status == 200
+    assert stored(run) == []
+    assert [device.submit().status for device in devices] == [200, 200]
+    assert server.next_round().metrics == {"server/sum": 7}
+    assert stored(run) == sorted([run.encode(3), run.encode(4)])
+
+
+def test_several_assignments_are_for_the_named_tasks(server):
+    (device := Device(server.url)).check_in()
+
+    reply = device.task_call("performmultiple", field(5, POPULATION.encode()))
+
+    assert text(reply.body, 1, 7) == POPULATION
+    assert device.task_call("performmultiple", field(5, b"other"))[::2] == (200, b"")
+
+
+def test_tokens_and_slots_work_once(run, server):
+    device = Device(server.url).ready(run.encode(1))
+
+    assert device.start_upload().status == 401
+    assert device.upload(run.encode(5)).status == 401
+    assert device.aggregation_call(device.authorization, "submit").status == 401
+    assert device.submit().status == 200
+    assert (device.submit().status, device.abort().status) == (401, 401)
+    assert stored(run) == [run.encode(1)]
+
+
+def test_an_aborted_upload_never_counts(run, server):
+    uploaded, waiting = Device(server.url).ready(run.encode(1)), Device(server.url).ready()
+
+    assert (uploaded.abort().status, waiting.abort().status) == (200, 200)
+    assert (uploaded.submit().status, waiting.upload(run.encode(1)).status) == (401, 401)
+    assert stored(run) == []
+
+
+def test_unknown_names_are_not_found(server):
+    device = Device(server.url).ready()
+    device.population, device.aggregation = "other", "other"
+
+    replies = [device.check_in(), device.task_call("start"), device.start_upload(), device.submit()]
+
+    assert [reply.status for reply in replies] == [404] * 4
+
+
+def test_downloads_reach_only_the_rounds_client_files(server):
+    folder = text(Device(server.url).ready().task, 4, 1).removesuffix("/plan.pb")
+    names = ["savepoint.ckpt", "run.json", "../plan.pb", "..%2Frun.json", "slices/x/0", "%00"]
+    urls = [f"{folder}/{name}" for name in names]
+    urls += [f"{server.url}/files/{key}/plain/plan.pb" for key in ("0" * 40, "%C3%A9")]
+
+    assert {request("GET", url).status for url in urls} == {404}
+
+
+def test_bad_requests_are_refused(run, server):
+    good, zipped = run.encode(1), {"Content-Encoding": "gzip"}
+
+    def device(upload=None):
+        return Device(server.url).ready(upload)
+
+    replies = {
+        "wrong resource": device(good).submit("other"),
+        "no upload": device().submit(),
+        "no checkpoint": device(b"junk").submit(),
+        "NaN": device(run.encode(float("nan"))).submit(),
+        "other encoding": device().upload(good, {"Content-Encoding": "br"}),
+        "no gzip": device().upload(good, zipped),
+        "cut gzip": device().upload(gzip.compress(good)[:-9], zipped),
+        "other encoding of a call": Device(server.url).check_in(b"", {"Content-Encoding": "zstd"}),
+        "no protobuf": Device(server.url).check_in(b"\xff\xff"),
+    }
+
+    assert {name: reply.status for name, reply in replies.items()} == dict.fromkeys(replies, 400)
+    assert b"NaN" in replies["NaN"].body
+    assert (stored(run), len(server.setbacks)) == ([], 1)
+
+
+def test_oversized_bodies_are_refused(run, server):
+    large = bytes(LIMIT + 1)
+    devices = [Device(server.url, zipped).ready() for zipped in (False, False, True)]
+
+    replies = [d.upload(b) for d, b in zip(devices, [large, iter([large]), large], strict=True)]
+    replies += [Device(server.url, zipped).check_in(bytes(2 << 20)) for zipped in (False, True)]
+
+    assert [reply.status for reply in replies] == [413] * 5
+    assert [device.submit().status for device in devices] == [400] * 3
+
+
+def half_upload(device, upload):
+    connection = connect(device.url)
+    headers = {"Content-Length": str(len(upload) + 1)}
+    connection.request("POST", f"/upload/v1/media/{device.resource}", upload, headers)
+    return connection
+
+
+def test_a_dropped_connection_leaves_nothing(run, server, caplog):
+    device = Device(server.url).ready()
+
+    half_upload(device, run.encode(100)).close()
+
+    assert device.submit().status == 400
+    for value in (1, 2):
+        Device(server.url).ready(run.encode(value)).submit()
+    assert server.next_round().metrics == {"server/sum": 3}
+    assert not [record for record in caplog.records if record.name.startswith("aiohttp")]
+
+
+def test_a_stalled_body_times_out(run):
+    with serving(run.folder, 2, limits=Limits(stall_seconds=0.2)) as server:
+        connection = half_upload(Device(server.url).ready(), run.encode(1))
+
+        assert connection.getresponse().status == 408
+        connection.close()
+
+
+def test_an_upload_for_a_closed_round_never_enters_the_next(run, server):
+    *prompt, late, later = [Device(server.url).ready(run.encode(v)) for v in (1, 2, 100, 200)]
+    for device in prompt:
+        device.submit()
+
+    assert late.submit().status == 404
+    assert server.next_round().metrics == {"server/sum": 3}
+    eventually((fresh := Device(server.url)).ask)
+    assert fresh.aggregation != later.aggregation
+    assert later.submit().status == 404
+    later.aggregation = fresh.aggregation
+    assert later.submit().status == 401
+    assert len(stored(run)) == 2
+
+
+def test_tokens_expire(run):
+    with serving(run.folder, 2, limits=Limits(token_seconds=0)) as server:
+        assert (device := Device(server.url)).ask()
+        assert device.start_upload().status == 401
+
+
+def test_sessions_and_waiting_uploads_are_limited(run):
+    with serving(run.folder, 2, limits=Limits(sessions=3, waiting_uploads=1)) as server:
+        first, second = Device(server.url).ready(run.encode(1)), Device(server.url).ready()
+        third = Device(server.url)
+
+        assert (third.ask(), Device(server.url).ask()) == (True, False)
+        third.task_call("reportresult", b"\x18\x01")
+        assert Device(server.url).ask()
+        assert second.upload(run.encode(1)).status == 429
+        first.abort()
+        assert second.upload(run.encode(1)).status == 200
+
+
+def test_a_storage_failure_is_not_acknowledged(run, server):
+    device = Device(server.url).ready(run.encode(1))
+    (run.folder / "uploads").write_bytes(b"in the way")
+
+    reply = device.submit()
+
+    assert reply.status == 503
+    assert str(run.folder).encode() not in reply.body
+
+
+def test_our_messages_leave_their_names_free_for_others():
+    script = """
+from google.protobuf import descriptor_pb2, descriptor_pool
+from fedbeam.protos import devices_pb2
+theirs = descriptor_pb2.FileDescriptorProto.FromString(devices_pb2.DESCRIPTOR.serialized_pb)
+theirs.name = "theirs.proto"
+descriptor_pool.Default().AddSerializedFile(theirs.SerializeToString())
+"""
+
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
