@@ -28,7 +28,7 @@ _OTHER_LOCAL_RUNNERS = ("bundlebaseddirect", "prism")
 # Below this, threads spend more time handing over the GIL than they save.
 _THREADED_UPDATE_BYTES = 256 << 10
 # Small uploads in a bucket keep a thread waiting, not working.
-_WAITING_THREADS = 8
+_WAITING_THREADS = 4
 _WORKERS_BYTES = 4 << 30
 
 

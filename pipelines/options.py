@@ -19,6 +19,16 @@ class _StrictParser(_BeamArgumentParser):
         raise UsageError(f"Wrong option: {message}. See --help, and Beam's pipeline options.")
 
 
+class _KeepsViews(PipelineOptions):
+    """A job asks for dozens of views, and Beam builds an argument parser for each."""
+
+    def view_as(self, cls: type[PipelineOptions]) -> PipelineOptions:
+        views = vars(self).setdefault("_views", {})
+        if cls not in views:
+            views[cls] = super().view_as(cls)
+        return views[cls]
+
+
 def parse_options(options: BeamOptions) -> PipelineOptions:
     """Returns a copy. Beam itself drops a flag that it does not know, so a typo would go unseen."""
     if isinstance(options, PipelineOptions):
@@ -30,7 +40,7 @@ def parse_options(options: BeamOptions) -> PipelineOptions:
         require_runner("apache_beam.runners.dask.dask_runner", "dask")  # It defines those flags.
     if flags:
         _parser().parse_args(flags)
-    return PipelineOptions(flags)
+    return _KeepsViews(flags)
 
 
 def require_runner(module: str, extra: str) -> None:

@@ -13,6 +13,7 @@ from fedbeam.pipelines.dataflow_jobs import DataflowJob
 from fedbeam.pipelines.jobs import Launcher, Progress, fold_workers, reporting
 from fedbeam.pipelines.options import BeamOptions
 from fedbeam.storage import Listing, Location, StorageOptions, open_folder
+from fedbeam.storage.kept import keeping_writes
 from fedbeam.transforms.rounds import RunRound
 
 
@@ -36,8 +37,10 @@ def run_round(
     """Runs the open round. If `round` names one that is committed, returns what that came to."""
     launcher = Launcher(options)
     launcher.require_start()
-    begun = _begin_unless_done(launcher, run, round, updates, exclude, storage_options)
-    return run_attempt(begun, launcher, progress) if isinstance(begun, Attempt) else begun
+    # On the DirectRunner, this process reads back every seed, listing and partial that it writes.
+    with keeping_writes(open_folder(run) / paths.ATTEMPTS):
+        begun = _begin_unless_done(launcher, run, round, updates, exclude, storage_options)
+        return run_attempt(begun, launcher, progress) if isinstance(begun, Attempt) else begun
 
 
 def submit_round(

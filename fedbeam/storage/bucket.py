@@ -12,9 +12,13 @@ from concurrent.futures import Future
 from typing import Any, ClassVar
 
 from fedbeam.errors import StorageError
+from fedbeam.storage import kept
 from fedbeam.storage.folder import Folder, Listing
 from fedbeam.storage.readahead import read_ahead
 from fedbeam.storage.retries import retried, retried_async
+
+# Some systems allow a process only 256 open files.
+CONNECTIONS = 192
 
 Page = dict[str, Any]
 
@@ -81,7 +85,13 @@ class BucketFolder(Folder, abc.ABC):
         _buckets_seen.add(self.bucket)
         return found
 
+    def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
+        super().write(path, data)
+        kept.keep(self.locate(path), data)
+
     def read(self, path: str) -> bytes:
+        if data := kept.recall(self.locate(path)):
+            return data
         download = self._start_download(path, sys.maxsize).result()
         assert download is not None
         return download.content()
@@ -90,6 +100,10 @@ class BucketFolder(Folder, abc.ABC):
         for download in read_ahead(files, limit, self._start_download):
             content = download.content(limit + 1) if download else None
             yield content if content is not None and len(content) <= limit else None
+
+    @retried
+    def list(self, path: str = "") -> Listing:
+        return {name: info["size"] for name, info in self._entries(path, "")}
 
     @retried
     def children(self, path: str = "") -> set[str]:

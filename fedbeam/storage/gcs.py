@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import aiohttp
+from fsspec.config import apply_config
 from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError, NonRetryableError, validate_response
 from google.auth.exceptions import DefaultCredentialsError
 
-from fedbeam.storage.bucket import BucketFolder, Download
+from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download
 
 # gcsfs would wait for ever on a silent connection.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
@@ -22,6 +23,13 @@ _ONE_REQUEST_BYTES = 2**31
 class _FileSystem(GCSFileSystem):
     # Without gcsfs's retries, which start at a second and would multiply with ours.
     _request = inspect.unwrap(GCSFileSystem._request)
+
+    async def _set_session(self) -> aiohttp.ClientSession:
+        # With a client certificate, gcsfs needs a connector of its own.
+        if self._session is None and not getattr(self, "_use_client_cert", False):
+            connector = aiohttp.TCPConnector(limit=CONNECTIONS)
+            self.session_kwargs: dict[str, Any] = {"connector": connector, **self.session_kwargs}
+        return await super()._set_session()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +50,11 @@ class GcsFolder(BucketFolder):
     @property
     def _fs(self) -> Any:
         defaults: dict[str, Any] = {"requests_timeout": _TIMEOUT}
-        if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default"):
-            defaults["token"] = "anon"  # As Google's own clients do.
-        return _FileSystem(**{**defaults, **self.options, "use_listings_cache": False})
+        emulated = os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default")
+        if emulated and "GOOGLE_APPLICATION_CREDENTIALS" not in os.environ:
+            defaults["token"] = "anon"  # Or else gcsfs would look for a metadata server.
+        given = apply_config(_FileSystem, dict(self.options))
+        return _FileSystem(**{**defaults, **given, "use_listings_cache": False})
 
     def _has_object(self, name: str) -> bool:
         try:

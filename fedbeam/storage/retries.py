@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
+from urllib.parse import quote
 
 from fedbeam.errors import FedbeamError, MissingFileError, StorageError
 from fedbeam.storage.credentials import secrets_in
@@ -71,6 +72,6 @@ def _explain(folder: Any, path: str, error: Exception) -> FedbeamError:
         return MissingFileError(f"{folder.locate(path)} does not exist.")
     cause = str(getattr(error, "strerror", None) or error)
     for secret in secrets_in(folder.options):
-        cause = cause.replace(secret, "***")
+        cause = cause.replace(secret, "***").replace(quote(secret), "***")
     cause = " ".join(cause.split()).removesuffix(".") or type(error).__name__
     return StorageError(f"Storage failed on {folder.locate(path)}: {cause}. {folder.remedy(error)}")

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
+from fsspec.config import apply_config
 from s3fs import S3FileSystem
 
-from fedbeam.storage.bucket import BucketFolder, Download
+from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download
 
 # botocore's defaults are ten connections, and retries that would multiply with ours.
-_CONFIG = {"max_pool_connections": 100, "retries": {"total_max_attempts": 1}}
+_CONFIG = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
 _CHUNK_BYTES = 1 << 20
 _UNSIGNED = (NoCredentialsError, PartialCredentialsError)
 
@@ -37,8 +38,9 @@ class S3Folder(BucketFolder):
 
     @property
     def _fs(self) -> Any:
-        config = {**_CONFIG, **self.options.get("config_kwargs", {})}
-        return _FileSystem(**{**self.options, "config_kwargs": config, "use_listings_cache": False})
+        given = apply_config(_FileSystem, dict(self.options))
+        config = {**_CONFIG, **given.get("config_kwargs", {})}
+        return _FileSystem(**{**given, "config_kwargs": config, "use_listings_cache": False})
 
     def _has_object(self, name: str) -> bool:
         try:

@@ -13,6 +13,7 @@ from fedbeam.storage.gcs import GcsFolder
 from tests.support import cloud
 from tests.support.cloud_runs import CASE, expected_savepoint, savepoint, start, upload
 from tests.support.commands import fedbeam_command
+from tests.support.corpus import Case
 
 
 def test_every_command_works_in_a_bucket_and_keeps_secrets(store, name, expected, cli):
@@ -73,7 +74,7 @@ def test_refused_requests_change_nothing(store, name, tmp_path):
 
 def test_one_of_racing_drivers_commits(gcs, name):
     # With noise, each attempt has other outputs, so a mixture of two would show.
-    case = type(CASE)("dp_noise-v1")
+    case = Case("dp_noise-v1")
     folder = case.init(gcs.folder(name))
     folder.write_all(
         {f"uploads/000001/{p.name}": p.read_bytes() for p in case.updates(1).iterdir()}
@@ -95,11 +96,11 @@ def test_one_of_racing_drivers_commits(gcs, name):
 
 
 @pytest.mark.slow
-def test_racing_commands_agree_and_print_no_noise(gcs, name, expected):
-    folder = start(gcs.folder(name))
+def test_racing_commands_agree_and_print_no_noise(store, name, expected):
+    folder = start(store.folder(name))
 
     def drive(_):
-        return fedbeam_command("round", folder, "--round=1", *gcs.flags)
+        return fedbeam_command("round", folder, "--round=1", *store.flags)
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         drivers = list(pool.map(drive, range(3)))
@@ -115,3 +116,13 @@ def test_init_refuses_storage_that_ignores_the_condition(gcs, name, monkeypatch)
     with pytest.raises(RunError, match="ignores create-if-absent"):
         CASE.init(gcs.folder(name))
     assert gcs.folder(name).list() == {}
+
+
+def test_a_round_downloads_nothing_that_it_has_just_written(gcs, name):
+    start(gcs.folder(name))
+    with cloud.proxy(gcs, only=f"/download/storage/v1/b/bucket/o/{name}%2Fprivate") as proxy:
+        fedbeam.run_round(folder := proxy.store.folder(name))
+        assert not proxy.configure(only="%2Fseed")
+
+        assert fedbeam.replay(folder).ok
+        assert proxy.configure()["requests"]

@@ -96,6 +96,25 @@ def test_a_job_that_commits_nothing_fails(round_on_dataflow, dataflow, outcome, 
     assert complaint in done.err
 
 
+def test_a_refused_job_gives_dataflows_reason(round_on_dataflow, dataflow):
+    dataflow.refusal = "The Dataflow API is disabled."
+
+    done = round_on_dataflow()
+
+    assert done.status == 1
+    assert "failed: The Dataflow API is disabled. It is safe" in done.err
+
+
+def test_missing_credentials_are_named(folder, gcs, dataflow, cli, monkeypatch, tmp_path):
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+
+    done = cli("round", folder, *gcs.flags, *set(dataflow.flags) - {"--no_auth"})
+
+    assert (done.status, dataflow.requests) == (2, [])
+    assert "gcloud auth application-default login" in done.err
+
+
 def test_no_wait_returns_before_the_job_has_run(round_on_dataflow, dataflow, folder):
     done = round_on_dataflow("--no-wait", "--json")
 
