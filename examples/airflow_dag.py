@@ -32,7 +32,7 @@ def fedbeam(command: str, *arguments: str) -> str:
 def round_of(logical_date: datetime.datetime | None) -> int:
     if logical_date is None:
         raise ValueError("This DAG run has no logical date, and so no round. Trigger it with one.")
-    return (logical_date - ROUND_1_DATE) // PERIOD + 1
+    return int((logical_date - ROUND_1_DATE).total_seconds() // PERIOD.total_seconds()) + 1
 
 
 @dag(

@@ -18,6 +18,8 @@ from fedbeam.errors import JobError, UsageError
 # More would only add to the shuffle, whose tasks grow faster than the partitions do.
 _PARTITIONS_PER_THREAD = 2
 _FEWEST_PARTITIONS = 16
+# The workers of our own cluster share the command's standard error.
+_SILENCE = "import logging, warnings\nlogging.disable()\nwarnings.simplefilter('ignore')\n"
 
 
 def is_on_this_machine(options: PipelineOptions) -> bool:
@@ -36,7 +38,10 @@ def run(job: beam.PTransform, name: str, options: PipelineOptions) -> None:
         dask.address, dask.scheduler_file = _address(options), None
         if dask.address is None:  # Beam's own cluster would outlive the job, with a public port.
             cluster = distributed.LocalCluster(
-                host="127.0.0.1", dashboard_address=None, silence_logs=logging.CRITICAL
+                host="127.0.0.1",
+                dashboard_address=None,
+                silence_logs=logging.CRITICAL,
+                preload=[_SILENCE],
             )
             dask.address = stack.enter_context(cluster).scheduler_address
         threads = _count_threads(dask)
