@@ -23,7 +23,7 @@ class _KeepsViews(PipelineOptions):
     """A job asks for dozens of views, and Beam builds an argument parser for each."""
 
     def view_as(self, cls: type[PipelineOptions]) -> PipelineOptions:
-        views = vars(self).setdefault("_views", {})
+        views = self.__dict__.setdefault("_views", {})
         if cls not in views:
             views[cls] = super().view_as(cls)
         return views[cls]
