@@ -13,6 +13,7 @@ from .pipelines.init import init_run as init_run
 from .pipelines.replay import replay as replay
 from .pipelines.round import begin_round as begin_round
 from .pipelines.round import run_round as run_round
+from .pipelines.round import submit_round as submit_round
 from .pipelines.simulate import simulate as simulate
 from .pipelines.watch import watch as watch
 from .reporting.export import export as export

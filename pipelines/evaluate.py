@@ -14,10 +14,11 @@ from fedbeam.ledger.evaluations import Evaluation
 from fedbeam.ledger.run import Run
 from fedbeam.ledger.savepoints import select_savepoints
 from fedbeam.pipelines.check import Source, read_plan, read_source
+from fedbeam.pipelines.direct_jobs import cores
 from fedbeam.pipelines.init import init_run
-from fedbeam.pipelines.jobs import Launcher, Progress, cores, reporting
+from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.options import BeamOptions
-from fedbeam.pipelines.replay import _scratch
+from fedbeam.pipelines.progress import Progress, reporting
 from fedbeam.pipelines.simulate_data import find_population
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 from fedbeam.transforms.evaluate import EvaluateRounds
@@ -59,9 +60,10 @@ def evaluate(
     if not (numbers := select_savepoints(opened, rounds)):
         return []
     loaded, folder = read_plan(plan, phase, storage_options), opened.open_beside(data)
+    launcher.require_runnable(opened.folder, folder)
     initial = _read_initial(plan, checkpoint, storage_options)
     state = evaluation_state(loaded, initial, opened, numbers[0])
-    with _scratch(opened, launcher) as space:
+    with launcher.scratch(opened, numbers[-1]) as space:
         init_run(
             space,
             plan=loaded.data,

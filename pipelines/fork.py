@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Collection, Iterator
 
 from fedbeam import checkpoints
+from fedbeam.checkpoints.comparison import distance
 from fedbeam.engine.check import plan_noise
 from fedbeam.engine.screening import Screen, checksum
-from fedbeam.engine.server import distance
 from fedbeam.errors import CheckpointError, CorruptRunError, FedbeamError, RunError
 from fedbeam.ledger import commits, paths, records
 from fedbeam.ledger.expiry import Expiry
@@ -17,8 +17,9 @@ from fedbeam.ledger.records import Commit, Parent, Receipts
 from fedbeam.ledger.run import Run, run_folder
 from fedbeam.ledger.uploads import cut_into_shards
 from fedbeam.pipelines.init import create_run
-from fedbeam.pipelines.jobs import Launcher, Progress
+from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.options import BeamOptions
+from fedbeam.pipelines.progress import Progress
 from fedbeam.pipelines.round import begin_attempt, run_attempt
 from fedbeam.storage import Folder, Listing, Location, StorageOptions
 from fedbeam.transforms.loading import load_aggregation, load_plan
@@ -66,6 +67,7 @@ def fork(
         return ForkResult(str(folder), round)
 
     commit, source = parent.commit(round), paths.numbered(paths.UPLOADS, round)
+    launcher.require_runnable(folder)
     listing, kept = _choose_uploads(parent, commit, exclude)
     try:
         _copy_uploads(parent, commit, kept, folder / source)
@@ -165,5 +167,5 @@ def _distance(parent: Run, commit: Commit, child: Run, redone: RoundResult) -> f
     with contextlib.suppress(CheckpointError, CorruptRunError):
         old = checkpoints.decode(parent.read_output(commit, paths.SAVEPOINT))
         new = checkpoints.decode(child.read_output(redone.commit, paths.SAVEPOINT))
-        return distance({name: old[name] for name in load_plan(parent).state}, new)
+        return distance(old, new)
     return None

@@ -2,34 +2,25 @@
 
 import contextlib
 import logging
-import os
 import re
 import sys
-import threading
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import DirectOptions, PortableOptions, StandardOptions
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.options.pipeline_options import PortableOptions, StandardOptions
 from apache_beam.runners.runner import create_runner
 
 from fedbeam.errors import FedbeamError, JobError, UsageError
+from fedbeam.ledger import paths, records
 from fedbeam.ledger.run import Run
-from fedbeam.pipelines import dataflow_jobs
+from fedbeam.pipelines import dataflow_jobs, direct_jobs
 from fedbeam.pipelines.job_contents import JobContents
 from fedbeam.pipelines.options import BeamOptions, parse_options, require_runner
-from fedbeam.storage import Folder
-
-Progress = Callable[[int, int], None]
-"""Called now and then with how many parts are done, and how many there are."""
+from fedbeam.storage import Folder, open_folder
 
 _DIRECT_RUNNERS = ("", "direct", "switchingdirect", "fnapi")
 _OTHER_LOCAL_RUNNERS = ("bundlebaseddirect", "prism")
-# Below this, threads spend more time handing over the GIL than they save.
-_THREADED_UPDATE_BYTES = 256 << 10
-# Small uploads in a bucket keep a thread waiting, not working.
-_WAITING_THREADS = 4
-_WORKERS_BYTES = 4 << 30
 
 
 class Launcher:
@@ -65,7 +56,9 @@ class Launcher:
                     "cannot reach it. Copy it to a bucket and give its URL, or leave out --runner."
                 )
 
-    def require_start(self) -> None:
+    def require_runnable(self, *folders: Folder) -> None:
+        """Raises unless a job on these folders would really run."""
+        self.require_reachable(*folders)
         if not self.starts_jobs:
             raise UsageError(
                 "With --dry_run or --template_location no job runs, so there would be no result. "
@@ -74,7 +67,7 @@ class Launcher:
 
     def run(self, job: beam.PTransform, *, name: str, workers: int) -> None:
         """Waits for the job. `workers` is how many threads suit it on the DirectRunner."""
-        self.require_start()
+        self.require_runnable()
         with _explained(name):
             if self.is_dataflow:
                 submitted = self.submit(job, name=name)
@@ -83,18 +76,15 @@ class Launcher:
                 return
             options = parse_options(self._options)
             if self.is_direct:
-                direct = options.view_as(DirectOptions)
-                if not self._sets_workers(direct):
-                    direct.direct_num_workers = workers
-            else:
-                self.require_reachable(*JobContents.of(job).folders)
+                direct_jobs.run(job, name, options, workers)
+                return
+            self.require_reachable(*JobContents.of(job).folders)
             if self._kind == "dask":
                 from fedbeam.pipelines import dask_jobs
 
                 dask_jobs.run(job, name, options)
                 return
-            # By name, the DirectRunner would first try to download Prism.
-            pipeline = beam.Pipeline(FnApiRunner() if self.is_direct else None, options)
+            pipeline = beam.Pipeline(options=options)
             _ = pipeline | name >> job
             pipeline.run().wait_until_finish()
 
@@ -105,6 +95,19 @@ class Launcher:
         with _explained(name):
             return dataflow_jobs.submit(job, name, parse_options(self._options), contents)
 
+    @contextlib.contextmanager
+    def scratch(self, run: Run, round: int) -> Iterator[Folder]:
+        """A private folder that all workers reach. If we are killed, it expires with `round`."""
+        if self.is_direct:
+            with tempfile.TemporaryDirectory(prefix="fedbeam-") as folder:
+                yield open_folder(folder)
+            return
+        path = f"{paths.numbered(paths.SCRATCH, round)}/{records.new_id()}"
+        try:
+            yield run.folder / path
+        finally:
+            run.folder.delete(path)
+
     def _is_local(self) -> bool:
         if self._kind == "dask":
             from fedbeam.pipelines import dask_jobs
@@ -112,49 +115,6 @@ class Launcher:
             return dask_jobs.is_on_this_machine(self._options)
         loopback = self._options.view_as(PortableOptions).environment_type == "LOOPBACK"
         return self._kind in _OTHER_LOCAL_RUNNERS or (loopback and not self.is_dataflow)
-
-    @staticmethod
-    def _sets_workers(direct: DirectOptions) -> bool:
-        flags = direct._flags or ()
-        return direct.direct_num_workers != 1 or any("--direct_num_workers" in f for f in flags)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def fold_workers(run: Run, shards: int) -> int:
-    """How many threads should fold this run's shards on one machine."""
-    size = run.info.plan.update_bytes
-    if size < _THREADED_UPDATE_BYTES:
-        return 1 if run.folder.is_local else max(min(shards, _WAITING_THREADS), 1)
-    return max(min(cores(), shards, max(2, _WORKERS_BYTES // (4 * size + 1))), 1)
-
-
-@contextlib.contextmanager
-def reporting(progress: Progress | None, done: Callable[[], int], total: int) -> Iterator[None]:
-    """Workers may be anywhere, so progress is read from what they have stored."""
-    if progress is None:
-        yield
-        return
-    stop = threading.Event()
-
-    def poll() -> None:
-        pause = 0.1
-        while not stop.wait(pause):
-            with contextlib.suppress(FedbeamError):
-                progress(done(), total)
-            pause = min(pause * 1.05, 10)
-
-    progress(0, total)
-    thread = threading.Thread(target=poll, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-    progress(total, total)
 
 
 @contextlib.contextmanager

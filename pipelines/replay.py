@@ -1,9 +1,7 @@
 """Recomputes past rounds, as one Beam job, and compares them with what was committed."""
 
-import contextlib
 import dataclasses
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import apache_beam as beam
 
@@ -14,9 +12,11 @@ from fedbeam.ledger.expiry import Expiry
 from fedbeam.ledger.ranges import select_rounds
 from fedbeam.ledger.records import Commit
 from fedbeam.ledger.run import Run
-from fedbeam.pipelines.jobs import Launcher, Progress, fold_workers, reporting
+from fedbeam.pipelines.direct_jobs import fold_workers
+from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.options import BeamOptions
-from fedbeam.storage import Folder, Location, StorageOptions, open_folder
+from fedbeam.pipelines.progress import Progress, reporting
+from fedbeam.storage import Location, StorageOptions
 from fedbeam.transforms.replaying import Replayer, RoundReplay
 from fedbeam.transforms.rounds import FoldShards
 
@@ -91,7 +91,7 @@ def _recompute(
     run: Run, shards: list[Shard], launcher: Launcher, progress: Progress | None
 ) -> dict[int, RoundReplay]:
     rounds = {shard.round for shard in shards}
-    with _scratch(run, launcher) as scratch:
+    with launcher.scratch(run, max(rounds)) as scratch:
         replayer = Replayer(run, scratch)
         job = (
             "Shards" >> beam.Create(shards)
@@ -102,17 +102,3 @@ def _recompute(
             name = f"replay-{min(rounds)}-{max(rounds)}"
             launcher.run(job, name=name, workers=fold_workers(run, len(shards)))
         return {round: replayer.result(round) for round in rounds}
-
-
-@contextlib.contextmanager
-def _scratch(run: Run, launcher: Launcher) -> Iterator[Folder]:
-    """Partials are as private as uploads, and every worker must reach them."""
-    if launcher.is_direct:
-        with tempfile.TemporaryDirectory(prefix="fedbeam-") as folder:
-            yield open_folder(folder)
-        return
-    path = f"{paths.SCRATCH}/{records.new_id()}"
-    try:
-        yield run.folder / path
-    finally:
-        run.folder.delete(path)

@@ -10,8 +10,10 @@ from fedbeam.ledger.history import RoundResult, round_result
 from fedbeam.ledger.run import Run
 from fedbeam.ledger.uploads import cut_into_shards, list_uploads
 from fedbeam.pipelines.dataflow_jobs import DataflowJob
-from fedbeam.pipelines.jobs import Launcher, Progress, fold_workers, reporting
+from fedbeam.pipelines.direct_jobs import fold_workers
+from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.options import BeamOptions
+from fedbeam.pipelines.progress import Progress, reporting
 from fedbeam.storage import Listing, Location, StorageOptions, open_folder
 from fedbeam.storage.kept import keeping_writes
 from fedbeam.transforms.rounds import RunRound
@@ -36,7 +38,7 @@ def run_round(
 ) -> RoundResult:
     """Runs the open round. If `round` names one that is committed, returns what that came to."""
     launcher = Launcher(options)
-    launcher.require_start()
+    launcher.require_runnable()
     # On the DirectRunner, this process reads back every seed, listing and partial that it writes.
     with keeping_writes(open_folder(run) / paths.ATTEMPTS):
         begun = _begin_unless_done(launcher, run, round, updates, exclude, storage_options)

@@ -9,8 +9,10 @@ from fedbeam.ledger import commits, paths, records
 from fedbeam.ledger.history import RoundResult
 from fedbeam.ledger.run import Run
 from fedbeam.ledger.uploads import client_name, list_uploads
-from fedbeam.pipelines.jobs import Launcher, Progress, cores, reporting
+from fedbeam.pipelines.direct_jobs import cores
+from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.options import BeamOptions
+from fedbeam.pipelines.progress import Progress, reporting
 from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.simulate_cache import release_past_uploads
 from fedbeam.pipelines.simulate_data import Population, find_population
@@ -56,6 +58,7 @@ def simulate(
     launcher = Launcher(options)
     opened = Run.open(run, storage_options)
     folder = opened.open_beside(data)
+    launcher.require_runnable(opened.folder, folder)
     population = find_population(folder, load_client_runner(opened).collections)
     _check_counts(opened, folder, population, clients, rounds)
     if ignored := population.ignored:
@@ -118,7 +121,7 @@ def _run_clients(
     if not waiting or run.is_committed(number):
         return []
     release_past_uploads(run, number)
-    notes = f"{paths.SCRATCH}/{records.new_id()}"
+    notes = f"{paths.numbered(paths.SCRATCH, number)}/{records.new_id()}"
     job = SimulateClients(
         SimulatedRound(run, number, run.start(number).files, data, notes), waiting
     )

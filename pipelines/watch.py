@@ -43,7 +43,7 @@ class Watcher:
                 f"The goal {goal} is below the run's --min-clients. Give {least} or more."
             )
         launcher = Launcher(options)
-        launcher.require_start()
+        launcher.require_runnable()
         launcher.require_reachable(run.folder)
         self.run, self.goal = run, goal
         self._deadline, self._options, self._clock = deadline, options, clock

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 
 from fedbeam import checkpoints
+from fedbeam.checkpoints.names import model_weights
 from fedbeam.engine import server
 from fedbeam.engine.seeds import Seed
 from fedbeam.errors import NotReadyError, PlanError, RoundError
@@ -13,7 +14,7 @@ from fedbeam.ledger.attempts import Attempt
 from fedbeam.ledger.evaluations import Evaluation, write_evaluation
 from fedbeam.ledger.records import Start, StoredFile
 from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import model_weights, read_savepoint
+from fedbeam.ledger.savepoints import read_savepoint
 from fedbeam.ledger.uploads import cut_into_shards, list_uploads
 from fedbeam.storage import Folder
 from fedbeam.transforms import folding, stepping

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors, TensorSpec
+from fedbeam.checkpoints.names import model_weights
 from fedbeam.engine.plan import Plan
 from fedbeam.errors import CheckpointError, PlanError, UsageError
 from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import model_weights, read_savepoint
+from fedbeam.ledger.savepoints import read_savepoint
 
 
 def evaluation_state(plan: Plan, initial: Tensors, run: Run, round: int) -> bytes:

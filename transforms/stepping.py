@@ -59,7 +59,7 @@ def step(attempt: Attempt, partials: Sequence[Partial]) -> Stepped:
             barred[position][index] = reason
         for position in {position for position, _ in guilty}:
             partials[position] = fold_shard(attempt, partials[position].shard, barred[position])
-    moved = server.check_step(plan, state.savepoint, savepoint, metrics)
+    moved = server.check_step(state.savepoint, savepoint, metrics)
     outputs = state_files(server.prepare(plan, savepoint, seed.derive("prepare")))
     return Stepped({**outputs, paths.METRICS: encode_metrics(metrics)}, partials, moved)
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from fedbeam.checkpoints.names import model_weights, state_names
 from fedbeam.checkpoints.specs import Tensors, TensorSpec
 
 
@@ -32,6 +33,36 @@ def compare(first: Tensors, second: Tensors) -> list[TensorDifference]:
                 description += f", by up to {largest:.3g}"
             differences.append(TensorDifference(name, description, largest))
     return differences
+
+
+def distance(old: Tensors, new: Tensors) -> float | None:
+    """The L2 distance between two savepoints' models; between all floats if they mark none."""
+    floats = [
+        name
+        for name in state_names(new)
+        if new[name].dtype.kind == "f" and _type(old, name) == _type(new, name)
+    ]
+    squares = 0.0
+    with np.errstate(all="ignore"):
+        for name in model_weights(floats) or floats:
+            change = np.subtract(new[name], old[name], dtype=np.result_type(new[name], "f4"))
+            squares += float(np.einsum("i,i->", change.ravel(), change.ravel()))
+    return squares**0.5 if floats and np.isfinite(squares) else None
+
+
+def newly_non_finite(old: Tensors, new: Tensors) -> list[str]:
+    """The tensors of `new` that have gained a NaN or an infinity."""
+    names = []
+    for name, after in new.items():
+        if after.dtype.kind not in "fc" or (finite := np.isfinite(after)).all():
+            continue
+        before = old.get(name, np.zeros(()))
+        was_finite, was_nan = np.isfinite(before), np.isnan(before)
+        if before.shape != after.shape:
+            was_finite, was_nan = was_finite.all(), was_nan.any()
+        if (~finite & was_finite | np.isnan(after) & ~was_nan).any():
+            names.append(name)
+    return names
 
 
 def _type(tensors: Tensors, name: str) -> str:

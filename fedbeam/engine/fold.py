@@ -8,6 +8,7 @@ import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Checkpoint, Tensors
+from fedbeam.checkpoints.comparison import newly_non_finite
 from fedbeam.checkpoints.wire import Buffer
 from fedbeam.engine import v1
 from fedbeam.engine.aggregation import Aggregation
@@ -141,18 +142,3 @@ class Folding:
             shard = v1.Shard(self._plan, session)
             shard.start()
             yield shard
-
-
-def newly_non_finite(old: Tensors, new: Tensors) -> list[str]:
-    """The tensors of `old` that have gained a NaN or an infinity."""
-    names = []
-    for name, before in old.items():
-        after = new.get(name)
-        if after is None or after.dtype.kind not in "fc" or (finite := np.isfinite(after)).all():
-            continue
-        was_finite, was_nan = np.isfinite(before), np.isnan(before)
-        if before.shape != after.shape:
-            was_finite, was_nan = was_finite.all(), was_nan.any()
-        if (~finite & was_finite | np.isnan(after) & ~was_nan).any():
-            names.append(name)
-    return names

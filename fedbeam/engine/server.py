@@ -9,15 +9,16 @@ import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Checkpoint, CheckpointReader, Tensors
+from fedbeam.checkpoints.comparison import distance, newly_non_finite
+from fedbeam.checkpoints.names import state_names
 from fedbeam.engine import intrinsics, v1, v2
 from fedbeam.engine.aggregation import Aggregation
-from fedbeam.engine.fold import newly_non_finite
 from fedbeam.engine.overflow import SumOverflowError
 from fedbeam.engine.plan import Plan
 from fedbeam.engine.seeds import Seed
 from fedbeam.engine.select import Slices
 from fedbeam.engine.sums import Sums
-from fedbeam.errors import GraphError, RoundError
+from fedbeam.errors import CheckpointError, GraphError, RoundError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ def step(
             return server.apply()
 
 
-def check_step(plan: Plan, old: bytes, new: bytes, metrics: Tensors) -> float | None:
+def check_step(old: bytes, new: bytes, metrics: Tensors) -> float | None:
     """Refuses a step that went wrong without raising. Returns how far the model moved."""
     for name, value in metrics.items():
         if name.rpartition("/")[2] == "update_non_finite" and value.any():
@@ -76,31 +77,13 @@ def check_step(plan: Plan, old: bytes, new: bytes, metrics: Tensors) -> float | 
                 f"The plan's server step discarded the round's update as not finite ({name}), "
                 "as it does when the total weight is zero. Wait for more uploads, or exclude some."
             )
-    if not plan.state or (plan.phase == "v2" and not plan.roles["server"][0].nodes):
-        return None
-    floats = [name for name, spec in plan.state.items() if spec.dtype.kind in "fc"]
-    before, after = (_read(CheckpointReader().open(data), floats) for data in (old, new))
+    before, after = _read_state(old), _read_state(new)
     if diverged := newly_non_finite(before, after):
         raise RoundError(
             f"The server step made {diverged[0]} NaN or infinite. Find the uploads that stand "
             "out and run the round again with --exclude, or use a plan that clips updates."
         )
     return distance(before, after)
-
-
-def distance(old: Tensors, new: Tensors) -> float | None:
-    """The L2 distance between two states' model weights; between all floats if none are marked."""
-    floats = [
-        n for n, t in old.items() if t.dtype.kind == "f" and n in new and t.shape == new[n].shape
-    ]
-    squares = 0.0
-    with np.errstate(all="ignore"):
-        for name in [name for name in floats if "model_weights" in name] or floats:
-            change = np.subtract(
-                new[name], old[name], dtype=np.result_type(new[name], "f4")
-            ).ravel()
-            squares += float(np.einsum("i,i->", change, change))
-    return squares**0.5 if floats and np.isfinite(squares) else None
 
 
 class _Merge:
@@ -140,8 +123,12 @@ def _keep_modular_sums_in_range(
     return checkpoints.encode(checkpoints.decode(partial) | shifted) if shifted else partial
 
 
-def _read(savepoint: Checkpoint, names: Iterable[str]) -> Tensors:
-    return {name: savepoint.tensor(name) for name in names if name in savepoint.specs}
+def _read_state(savepoint: bytes) -> Tensors:
+    try:
+        tensors = checkpoints.decode(savepoint)
+    except CheckpointError:  # A plan may keep no state, or keep it in a format of its own.
+        return {}
+    return {name: tensors[name] for name in state_names(tensors)}
 
 
 @contextlib.contextmanager

@@ -94,14 +94,16 @@ def _stage(folder: Folder, commit: Commit, outputs: Outputs) -> None:
 def _publish(run: Run, commit: Commit, outputs: Outputs) -> None:
     workspace = paths.attempt(commit.round, commit.attempt)
     is_first = commit.round == run.info.first_round
+    # What a kill leaves half written then stays private, and expires.
+    via = paths.numbered(paths.ATTEMPTS, commit.round)
     if is_first:
-        run.folder.write(paths.commit(commit.round), run.commit_bytes(commit.round))
+        run.folder.write(paths.commit(commit.round), run.commit_bytes(commit.round), via=via)
     files = {commit.outputs[name].path: data for name, data in outputs.items()}
     # Last, because a device that sees it will ask for the rest.
     client_init = files.pop(path := paths.published(commit.round, paths.CLIENT_INIT), None)
-    run.folder.write_all(files)
+    run.folder.write_all(files, via=via)
     if client_init is not None:
-        run.folder.write(path, client_init)
+        run.folder.write(path, client_init, via=via)
     if is_first:
         run.folder.delete(workspace)
     else:

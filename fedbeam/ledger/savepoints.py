@@ -1,4 +1,4 @@
-"""The savepoints of past rounds, and the model within one."""
+"""The savepoints of past rounds."""
 
 from collections.abc import Iterable
 
@@ -24,8 +24,3 @@ def select_savepoints(run: Run, wanted: str | int | Iterable[int] | None) -> lis
 
 def read_savepoint(run: Run, round: int) -> bytes:
     return run.read_output(run.commit(round), paths.SAVEPOINT)
-
-
-def model_weights(names: Iterable[str]) -> list[str]:
-    """The tensors that TFF's learning processes mark as the model. Other plans mark none."""
-    return [name for name in names if "model_weights" in name and not name.startswith("metrics/")]

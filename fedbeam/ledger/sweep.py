@@ -39,8 +39,7 @@ def find_doomed(run: Run, expiry: Expiry, last_round: int) -> Iterator[Doomed]:
         yield from _uploads_elsewhere_in_the_run(run, record.round)
     yield from records
     yield from folders("records and seeds", paths.IMPORTS, expiry.uploads)
-    for replay in sorted(run.folder.children(paths.SCRATCH)):
-        yield from folders("abandoned attempts", f"{paths.SCRATCH}/{replay}", expiry.uploads)
+    yield from folders("abandoned attempts", paths.SCRATCH, expiry.uploads)
     if expiry.savepoints >= 0:
         for path in sorted(run.folder.list(paths.ROUNDS)):
             folder, _, name = path.partition("/")

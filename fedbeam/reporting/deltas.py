@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint, Tensors
+from fedbeam.checkpoints.names import model_weights
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.plan import Plan
-from fedbeam.ledger.savepoints import model_weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,10 @@ import numpy as np
 import safetensors.numpy
 
 from fedbeam import checkpoints
+from fedbeam.checkpoints.names import model_weights
 from fedbeam.errors import CheckpointError, RunError, UsageError
 from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import model_weights, read_savepoint, select_savepoints
+from fedbeam.ledger.savepoints import read_savepoint, select_savepoints
 from fedbeam.reporting.tensors import decode_file
 from fedbeam.storage import Location, StorageOptions, read_file
 from fedbeam.transforms.loading import load_plan

@@ -85,7 +85,9 @@ class BucketFolder(Folder, abc.ABC):
         _buckets_seen.add(self.bucket)
         return found
 
-    def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
+    def write(
+        self, path: str, data: bytes, *, durable: bool = True, via: str | None = None
+    ) -> None:
         super().write(path, data)
         kept.keep(self.locate(path), data)
 

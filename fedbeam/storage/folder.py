@@ -24,7 +24,8 @@ _VERSION_FIELDS = ("size", "generation", "ETag", "mtime", "created")
 class Folder:
     """A picklable description, made by `open_folder`. Paths are relative to it, joined by `/`.
 
-    No reader ever sees a half-written file. Failures are retried, then raise `StorageError`.
+    No reader ever sees a half-written file. Where a backend needs a temporary one for that, it lies
+    in the folder `via`, or else beside the file. Failures are retried, then raise `StorageError`.
     """
 
     url: str
@@ -80,20 +81,19 @@ class Folder:
             pool.shutdown(cancel_futures=True)
 
     @retried
-    def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
+    def write(
+        self, path: str, data: bytes, *, durable: bool = True, via: str | None = None
+    ) -> None:
         """Replaces any file at `path`. One that need not outlast a power cut is not `durable`."""
         self._fs.pipe_file(self._key(path), data)
 
-    def write_all(self, files: Mapping[str, bytes]) -> None:
+    def write_all(self, files: Mapping[str, bytes], *, via: str | None = None) -> None:
         with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
-            list(pool.map(self.write, files, files.values()))
+            list(pool.map(lambda path: self.write(path, files[path], via=via), files))
 
     @retried
     def create(self, path: str, data: bytes, *, via: str | None = None) -> bool:
-        """Writes a file unless there is one, and says whether `path` now holds `data`.
-
-        Where the backend needs a temporary file, that lies in the folder `via`.
-        """
+        """Writes a file unless there is one, and says whether `path` now holds `data`."""
         try:
             self._create(path, data, via)
         except FileExistsError:

@@ -51,8 +51,10 @@ class LocalFolder(Folder):
             os.close(file)
 
     @retried
-    def write(self, path: str, data: bytes, *, durable: bool = True) -> None:
-        with self._staged(path, data, None, durable) as temporary:
+    def write(
+        self, path: str, data: bytes, *, durable: bool = True, via: str | None = None
+    ) -> None:
+        with self._staged(path, data, via, durable) as temporary:
             os.replace(temporary, self.locate(path))
 
     def _create(self, path: str, data: bytes, via: str | None) -> None:

@@ -144,8 +144,7 @@ def test_kills_at_random_moments_change_no_byte(tmp_path):
     kills = subprocess.check_output([sys.executable, "-c", KILLER, broken])
 
     assert int(kills) > 3
-    got = {n: data for n, data in published(open_folder(broken)).items() if not n.endswith(".tmp")}
-    assert got == published(open_folder(whole))
+    assert published(open_folder(broken)) == published(open_folder(whole))
     assert fedbeam.replay(broken).ok
 
 
