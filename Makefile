@@ -42,6 +42,8 @@ fuzz: $(READY)
 
 protos: $(READY)
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedbeam/protos/*.proto
+# Devices check these messages' full names, which a user's own copy of the protocol has too.
+	sed -i 's/_descriptor_pool.Default()/_descriptor_pool.DescriptorPool()/' protos/devices_pb2.py
 
 lock: $(READY)
 	$(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --all-extras \

@@ -26,11 +26,13 @@ setup(
         "numpy>=1.25",
         "packaging>=22",
         "protobuf>=4.25",
+        "requests>=2.31",
         "safetensors>=0.4",
         "tenacity>=8.2",
         "tensorboardX>=2.6",
         "tensorflow>=2.14",
         "tqdm>=4.66",
+        "urllib3>=2",
     ],
     extras_require={
         "dask": ["apache-beam[dask]"],

@@ -2,12 +2,13 @@
 
 import argparse
 import pathlib
+import sys
 import tempfile
 
 import fedbeam.engine.tensorflow  # noqa: F401  # First, so that TensorFlow starts quietly.
 
 # isort: split
-from benchmarks import rounds, scaling
+from benchmarks import commands, rounds, scaling
 
 SUITES = {
     suite.__name__: suite
@@ -18,6 +19,8 @@ SUITES = {
         scaling.growth,
         scaling.history,
         scaling.huge,
+        commands.commands,
+        commands.emulator,
     )
 }
 
@@ -29,5 +32,7 @@ if unknown := set(names) - set(SUITES):
 rows = []
 for name in names:
     with tempfile.TemporaryDirectory() as scratch:
-        rows += SUITES[name](pathlib.Path(scratch))
+        for row in SUITES[name](pathlib.Path(scratch)):
+            print(row, file=sys.stderr)
+            rows.append(row)
 print("| Measure | Figure | Target | |\n|---|---|---|---|", *rows, sep="\n")

@@ -12,7 +12,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.timing import best_threads
+from benchmarks.timing import DISTINCT_BYTES, best_threads, repeat
 
 
 def flower(tensors):
@@ -63,11 +63,13 @@ def main(peer, folder, *counts):
     tensors = dict(np.load(f"{folder}/update.npz"))
     write, add = {"flower": flower, "flare": flare, "floor": floor}[peer](tensors)
     (own := pathlib.Path(folder, peer)).mkdir()
-    files = [str(own / str(client)) for client in range(max(map(int, counts)))]
+    most, size = max(map(int, counts)), sum(tensor.nbytes for tensor in tensors.values())
+    files = [str(own / str(client)) for client in range(min(most, DISTINCT_BYTES // size))]
     for client, path in enumerate(files):
         update = {name: tensor * np.float32(1 + client / 1e6) for name, tensor in tensors.items()}
         pathlib.Path(path).write_bytes(write(update))
     os.sync()
+    files = repeat(files, most)
     print(json.dumps([best_threads(add, files[: int(count)])[0] for count in counts]))
     shutil.rmtree(own)
 

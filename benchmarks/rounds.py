@@ -4,7 +4,7 @@ import json
 import pathlib
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,10 +19,10 @@ PEERS = {"FLARE": "flare", "Flower": "flower", "floor": "floor"}
 # Each model with its label, two counts of updates, and how many times as fast we aim to be.
 MODELS = {
     "small": ("10 K parameters, 6 tensors", (2000, 20_000), {"FLARE": 1, "Flower": 4}),
-    "medium": ("1 M, 20 tensors", (100, 900), {"FLARE": 2, "Flower": 5, "graph loop": 8}),
-    "deep": ("1 M, 500 tensors", (50, 350), {}),
-    "lopsided": ("2.9 M, 6 tensors", (50, 350), {}),
-    "large": ("25 M, 20 tensors", (42, 74), {}),
+    "medium": ("1 M, 20 tensors", (250, 2500), {"FLARE": 2, "Flower": 5, "graph loop": 8}),
+    "deep": ("1 M, 500 tensors", (170, 1200), {}),
+    "lopsided": ("2.9 M, 6 tensors", (170, 1200), {}),
+    "large": ("25 M, 20 tensors", (42, 160), {}),
 }
 
 
@@ -31,22 +31,24 @@ def updates(scratch: pathlib.Path) -> Iterator[Row]:
     table = {}
     for model, (label, counts, targets) in MODELS.items():
         workload, folder = Workload(model), scratch / model
-        files = workload.write_uploads(folder / "uploads", counts[1])
+        files = workload.repeat_uploads(folder / "uploads", counts[1])
         loop = graph_loop(workload.plan)
-        times = {
-            "fedbeam V1": [workload.time_round(files[:count]) for count in counts],
-            "fedbeam V2": [Workload(model, "v2").time_round(files[:count]) for count in counts],
-            "graph loop": [best_threads(loop, files[:count])[0] for count in counts],
+        # These two are slow, Flower holds every update in memory, and neither has shards to grow.
+        fewer = [max(count // 5, 2) for count in counts]
+        each = {
+            "fedbeam V1": _slope(counts, [workload.time_round(files[:n]) for n in counts]),
+            "fedbeam V2": _slope(
+                counts, [Workload(model, "v2").time_round(files[:n]) for n in counts]
+            ),
+            "graph loop": _slope(fewer, [best_threads(loop, files[:n])[0] for n in fewer]),
         }
         shutil.rmtree(folder / "uploads")
         np.savez(folder / "update.npz", **workload.weights)
         for name, peer in PEERS.items():
-            times[name] = json.loads(
-                command(PEERS_PYTHON, "-m", "benchmarks.peers", peer, folder, *counts)
-            )
-        each = {
-            name: (more - less) / (counts[1] - counts[0]) for name, (less, more) in times.items()
-        }
+            own = fewer if name == "Flower" else counts
+            times = command(PEERS_PYTHON, "-m", "benchmarks.peers", peer, folder, *own)
+            each[name] = _slope(own, json.loads(times))
+        print(label, each, file=sys.stderr)
         table[label] = each
         ours = max(each["fedbeam V1"], each["fedbeam V2"])
         for peer in targets or ["FLARE"]:
@@ -103,3 +105,7 @@ def peak_memory(run: pathlib.Path) -> int:
     """Of a fresh process that runs the open round."""
     code = "import sys, fedbeam; fedbeam.run_round(sys.argv[1]); print(*open('/proc/self/status'))"
     return int(command(sys.executable, "-c", code, run).partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def _slope(counts: Sequence[int], times: Sequence[float]) -> float:
+    return (times[1] - times[0]) / (counts[1] - counts[0])

@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -28,16 +29,26 @@ MODELS = {"small": (64, 134, 10), "large": (256, *[336] * 9, 10)}
 BATCH = 4
 
 
-def fed_avg(widths: tuple[int, ...]) -> tff.learning.templates.LearningProcess:
-    def model() -> tff.learning.models.VariableModel:
-        hidden = [tf.keras.layers.Dense(width, "tanh") for width in widths[1:-1]]
-        layers = [tf.keras.Input(widths[:1]), *hidden, tf.keras.layers.Dense(widths[-1])]
-        batch = (tf.TensorSpec([None, widths[0]]), tf.TensorSpec([None, widths[-1]]))
-        loss = tf.keras.losses.MeanSquaredError()
-        return tff.learning.models.from_keras_model(tf.keras.Sequential(layers), loss, batch)
+def dense_model(widths: tuple[int, ...]) -> tff.learning.models.VariableModel:
+    hidden = [tf.keras.layers.Dense(width, "tanh") for width in widths[1:-1]]
+    layers = [tf.keras.Input(widths[:1]), *hidden, tf.keras.layers.Dense(widths[-1])]
+    batch = (tf.TensorSpec([None, widths[0]]), tf.TensorSpec([None, widths[-1]]))
+    loss = tf.keras.losses.MeanSquaredError()
+    return tff.learning.models.from_keras_model(tf.keras.Sequential(layers), loss, batch)
 
+
+def fed_avg(widths: tuple[int, ...]) -> tff.learning.templates.LearningProcess:
     optimizer = tff.learning.optimizers.build_sgdm(0.01)
-    return tff.learning.algorithms.build_weighted_fed_avg(model, optimizer)
+    return tff.learning.algorithms.build_weighted_fed_avg(lambda: dense_model(widths), optimizer)
+
+
+def preprocessing(widths: tuple[int, ...]) -> Callable[[tf.data.Dataset], tf.data.Dataset]:
+    def parse(batch: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        feature = tf.io.FixedLenFeature([widths[0] + widths[-1]], tf.float32)
+        rows = tf.io.parse_example(batch, {"row": feature})["row"]
+        return tuple(tf.split(rows, [widths[0], widths[-1]], axis=1))
+
+    return lambda examples: examples.batch(BATCH).map(parse)
 
 
 def write_client(path: Path, inputs: np.ndarray, targets: np.ndarray) -> None:
@@ -57,15 +68,8 @@ def measure(folder: Path, widths: tuple[int, ...], settings: argparse.Namespace)
         write_client(data / f"{client}.tfrecord", *arrays)
         datasets.append(tf.data.Dataset.from_tensor_slices(arrays).batch(BATCH))
 
-    def parse(batch: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        feature = tf.io.FixedLenFeature([widths[0] + widths[-1]], tf.float32)
-        rows = tf.io.parse_example(batch, {"row": feature})["row"]
-        return tuple(tf.split(rows, [widths[0], widths[-1]], axis=1))
-
     process = fed_avg(widths)
-    _, initial = fedbeam.compile_plan(
-        process, preprocess=lambda examples: examples.batch(BATCH).map(parse), out=folder
-    )
+    _, initial = fedbeam.compile_plan(process, preprocess=preprocessing(widths), out=folder)
     fedbeam.init_run(folder / "run", plan=folder / "plan.pb", checkpoint=initial, min_clients=1)
     state = from_tensors(checkpoints.decode(initial), process.state_type)
     seconds = collections.defaultdict(list)

@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import dataclasses
+import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 
 REPEATS = 3
+DISTINCT_BYTES = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,14 @@ def on_threads(add: Callable[[Sequence[str]], object], files: Sequence[str], thr
 def best_threads(add: Callable[[Sequence[str]], object], files: Sequence[str]) -> tuple[float, int]:
     """The better time of one and two threads, and which that was."""
     return min((best(lambda n=n: on_threads(add, files, n), REPEATS), n) for n in (1, 2))
+
+
+def repeat(files: list[str], count: int) -> list[str]:
+    """Adds hard links to the files, in turn, until there are that many."""
+    links = [f"{files[n % len(files)]}-{n}" for n in range(len(files), count)]
+    for link in links:
+        os.link(link.rpartition("-")[0], link)
+    return files + links
 
 
 def command(*words: object) -> str:

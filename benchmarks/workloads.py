@@ -12,7 +12,7 @@ import numpy as np
 from isal import igzip
 
 import fedbeam
-from benchmarks.timing import REPEATS, seconds
+from benchmarks.timing import DISTINCT_BYTES, REPEATS, repeat, seconds
 from fedbeam import checkpoints
 from fedbeam.checkpoints import TensorSpec
 from fedbeam.engine.plan import Plan
@@ -41,10 +41,8 @@ class Workload:
         name = f"{self.model}-{self.phase}.pb"
         path = PLANS / name if self.model not in WIDTHS else COMPILED / name
         if not path.exists():
-            from benchmarks.simulation import fed_avg
-
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(compile_dense(fed_avg(WIDTHS[self.model]), self.model, self.phase))
+            path.write_bytes(_compile(WIDTHS[self.model], self.phase))
         return _subtracting(path.read_bytes()) if self.graph_path else path.read_bytes()
 
     @functools.cached_property
@@ -70,6 +68,11 @@ class Workload:
         os.sync()  # Or the disk would still be busy while we measure.
         return sorted(map(str, folder.iterdir()))
 
+    def repeat_uploads(self, folder: pathlib.Path, count: int) -> list[str]:
+        """Distinct ones, far more than the processor can cache, and then links to those."""
+        size = sum(tensor.nbytes for tensor in self.update.values())
+        return repeat(self.write_uploads(folder, min(count, DISTINCT_BYTES // size)), count)
+
     def start(
         self, run: pathlib.Path, uploads: Sequence[str] = (), rounds: int = 1
     ) -> pathlib.Path:
@@ -93,19 +96,11 @@ class Workload:
         return min(times[1:])
 
 
-def compile_dense(process: object, model: str, phase: str) -> bytes:
-    from fedbeam.engine.tensorflow import tf
-
-    first, *_, last = WIDTHS[model]
-
-    def split(batch: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        rows = tf.io.parse_example(
-            batch, {"row": tf.io.FixedLenFeature([first + last], tf.float32)}
-        )
-        return tuple(tf.split(rows["row"], [first, last], axis=1))
+def _compile(widths: tuple[int, ...], phase: str) -> bytes:
+    from benchmarks.simulation import fed_avg, preprocessing
 
     plan, _ = fedbeam.compile_plan(
-        process, phase=phase, preprocess=lambda examples: examples.batch(4).map(split), tflite=False
+        fed_avg(widths), phase=phase, preprocess=preprocessing(widths), tflite=False
     )
     return plan.SerializeToString()
 

@@ -22,5 +22,7 @@ from .reporting.export import load_savepoint as load_savepoint
 from .reporting.export import load_weights as load_weights
 from .reporting.report import report as report
 from .reporting.status import status as status
+from .serving.device import run_device as run_device
+from .serving.serve import serve as serve
 
 __version__: str

@@ -47,7 +47,9 @@ def require_runner(module: str, extra: str) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(f"Cannot use that runner: {error}. Install fedbeam[{extra}].") from None
+        raise UsageError(
+            f"Cannot use that runner: {error}. Install fedbeam with its [{extra}] extra."
+        ) from None
 
 
 def _parser() -> argparse.ArgumentParser:

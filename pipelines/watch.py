@@ -56,7 +56,8 @@ class Watcher:
         if self.run.is_committed(self.round):
             return True
         found = self.run.folder.versions(paths.numbered(paths.UPLOADS, self.round))
-        self._seen = {path: version for path, version in found.items() if is_upload(path)}
+        stale = set(self.run.start(self.round).stale if found else ())
+        self._seen = {p: version for p, version in found.items() if is_upload(p) and p not in stale}
         overdue = self._deadline is not None and self._clock() - self._opened >= self._deadline
         needed = self.run.info.settings.min_clients if overdue else self.goal
         return count_clients(self._seen) >= needed and self._seen != self._fell_short

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import apache_beam as beam
 
 from fedbeam import checkpoints
-from fedbeam.engine.client_records import RecordsError, read_records
+from fedbeam.engine.client.records import RecordsError, read_records
 from fedbeam.engine.plan import Plan
 from fedbeam.errors import GraphError, MissingFileError
 from fedbeam.ledger import paths, records
@@ -19,7 +19,7 @@ from fedbeam.storage import Folder
 from fedbeam.transforms.loading import load_plan
 
 if TYPE_CHECKING:
-    from fedbeam.engine.client import ClientRunner
+    from fedbeam.engine.client.runner import ClientRunner
 
 EVERY_COLLECTION = ""
 
@@ -118,7 +118,7 @@ def load_client_runner(run: Run) -> "ClientRunner":
 
 @functools.lru_cache(maxsize=1)
 def _runner(plan: Plan) -> "ClientRunner":
-    from fedbeam.engine.client import ClientRunner
+    from fedbeam.engine.client.runner import ClientRunner
 
     return ClientRunner(plan.client_plan)
 

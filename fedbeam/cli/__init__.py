@@ -1,6 +1,8 @@
 """The command line: argument parsing and printing only."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -28,6 +30,7 @@ def main() -> NoReturn:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")  # The libraries' warnings are for their own developers.
     logging.getLogger().addHandler(logging.NullHandler())  # And so are their logs.
+    atexit.register(gc.freeze)  # Collecting TensorFlow's objects would delay the exit by a second.
     sys.exit(run(sys.argv[1:]))
 
 

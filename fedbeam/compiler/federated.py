@@ -5,7 +5,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from fedbeam.engine.tensorflow import muted_stderr, tf
+from fedbeam.engine.tensorflow import muted_stderr, paused_collector, tf
 from fedbeam.errors import FedbeamError
 
 
@@ -14,7 +14,7 @@ class MissingTffError(FedbeamError, ImportError):
 
 
 try:
-    with muted_stderr():
+    with muted_stderr(), paused_collector():
         import tensorflow_federated as tff
         from tensorflow_federated.proto.v0 import computation_pb2
 except ImportError as error:

@@ -10,7 +10,7 @@ from fedbeam.compiler.federated import tff
 from fedbeam.compiler.inlining import as_local, evaluate
 from fedbeam.compiler.nodes import Nodes, ancestors
 from fedbeam.compiler.values import STATE, tensor_specs, to_tensors
-from fedbeam.engine.graph import node_name
+from fedbeam.engine.graphs.graph import node_name
 from fedbeam.engine.tensorflow import tf
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.nodes import Nodes, ancestors
-from fedbeam.engine.graph import node_name
+from fedbeam.engine.graphs.graph import node_name
 from fedbeam.engine.tensorflow import tf
 
 

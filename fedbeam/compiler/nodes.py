@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from fedbeam.engine.graph import node_name
+from fedbeam.engine.graphs.graph import node_name
 from fedbeam.engine.tensorflow import tf
 
 Nodes = Mapping[str, tf.compat.v1.NodeDef]

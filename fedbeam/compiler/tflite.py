@@ -2,7 +2,7 @@
 
 import logging
 
-from fedbeam.engine.graph import node_name
+from fedbeam.engine.graphs.graph import node_name
 from fedbeam.engine.tensorflow import muted_stderr, tf
 from fedbeam.protos import plan_pb2
 

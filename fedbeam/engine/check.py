@@ -6,12 +6,12 @@ import operator
 
 from fedbeam.checkpoints import CheckpointReader, TensorSpec, gunzip
 from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
-from fedbeam.engine.graph import Graph
-from fedbeam.engine.noise import Noise, find_noise
-from fedbeam.engine.op_registry import op_definition
+from fedbeam.engine.graphs.graph import Graph
+from fedbeam.engine.graphs.noise import Noise, find_noise
+from fedbeam.engine.graphs.op_registry import op_definition
+from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.plan import Plan
 from fedbeam.engine.seeds import Seed
-from fedbeam.engine.select import SERVE_SLICES
 from fedbeam.errors import CheckpointError, PlanError
 
 _APPEND_OPS = {"AppendSlices", "MergeAppendedSlices"}

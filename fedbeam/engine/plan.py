@@ -11,14 +11,14 @@ from google.protobuf.message import DecodeError
 from fedbeam.checkpoints import TensorSpec, gunzip
 from fedbeam.engine import intrinsics, v1_analysis, v1_steps
 from fedbeam.engine.aggregation import Aggregation
-from fedbeam.engine.graph import Graph
-from fedbeam.engine.restores import Restore, find_restores
+from fedbeam.engine.graphs.graph import Graph
+from fedbeam.engine.graphs.restores import Restore, find_restores
 from fedbeam.errors import CheckpointError, PlanError
 from fedbeam.protos import plan_pb2 as pb
 from fedbeam.protos.graphs_pb2 import GraphDef
 
 if TYPE_CHECKING:
-    from fedbeam.engine.runtime import GraphRunner
+    from fedbeam.engine.graphs.runtime import GraphRunner
 
 Role = Literal["prepare", "shard", "server"]
 
@@ -108,7 +108,7 @@ class Plan:
 
     def runner(self, role: Role) -> "GraphRunner":
         """Imports TensorFlow."""
-        from fedbeam.engine.runtime import GraphRunner
+        from fedbeam.engine.graphs.runtime import GraphRunner
 
         if role not in self._runners:
             with self.refusals():

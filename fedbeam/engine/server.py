@@ -13,10 +13,10 @@ from fedbeam.checkpoints.comparison import distance, newly_non_finite
 from fedbeam.checkpoints.names import state_names
 from fedbeam.engine import intrinsics, v1, v2
 from fedbeam.engine.aggregation import Aggregation
+from fedbeam.engine.graphs.select import Slices
 from fedbeam.engine.overflow import SumOverflowError
 from fedbeam.engine.plan import Plan
 from fedbeam.engine.seeds import Seed
-from fedbeam.engine.select import Slices
 from fedbeam.engine.sums import Sums
 from fedbeam.errors import CheckpointError, GraphError, RoundError
 

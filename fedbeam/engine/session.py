@@ -7,9 +7,9 @@ from typing import Self
 from google.protobuf.message import Message
 
 from fedbeam.engine import server, v1, v2
+from fedbeam.engine.graphs.select import Slices
 from fedbeam.engine.plan import Plan
 from fedbeam.engine.seeds import Seed
-from fedbeam.engine.select import Slices
 from fedbeam.errors import UsageError
 
 

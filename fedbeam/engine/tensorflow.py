@@ -1,6 +1,7 @@
 """TensorFlow, imported quietly and set up to repeat its results. Import it from here only."""
 
 import contextlib
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -23,9 +24,25 @@ def muted_stderr() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
 
 
-with muted_stderr():
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """The garbage collector takes a quarter of the time of a large import, and frees nothing."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            # This makes the new objects old, where each younger generation would scan them once.
+            gc.freeze()
+            gc.unfreeze()
+        if collecting:
+            gc.enable()
+
+
+with muted_stderr(), paused_collector():
     import tensorflow as tf
 
 tf.get_logger().setLevel(logging.ERROR)
 
-__all__ = ["muted_stderr", "tf"]
+__all__ = ["muted_stderr", "paused_collector", "tf"]

@@ -7,12 +7,12 @@ import numpy as np
 
 from fedbeam.checkpoints import Checkpoint, Tensors
 from fedbeam.engine import v1_steps
+from fedbeam.engine.graphs.select import Slices, build_slices
 from fedbeam.engine.plan import Plan, Role
-from fedbeam.engine.select import Slices, build_slices
 from fedbeam.protos import plan_pb2 as pb
 
 if TYPE_CHECKING:
-    from fedbeam.engine.runtime import GraphSession
+    from fedbeam.engine.graphs.runtime import GraphSession
 
 # Only whether it is empty matters to a graph. A fixed one keeps replays exact.
 _SESSION_TOKEN = "fedbeam"

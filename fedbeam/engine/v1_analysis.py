@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from fedbeam.checkpoints import TensorSpec
 from fedbeam.engine import v1_steps
 from fedbeam.engine.aggregation import Aggregation, SecureSum, Term
-from fedbeam.engine.graph import Graph, variable_spec
-from fedbeam.engine.restores import Restore
-from fedbeam.engine.tracing import Constant, Given, Held, Sum, Symbol, Trace
+from fedbeam.engine.graphs.graph import Graph, variable_spec
+from fedbeam.engine.graphs.restores import Restore
+from fedbeam.engine.graphs.tracing import Constant, Given, Held, Sum, Symbol, Trace
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2 as pb
 

@@ -8,7 +8,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedbeam.engine.graph import node_name
+from fedbeam.engine.graphs.graph import node_name
 from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import Plan
 

@@ -39,13 +39,12 @@ class Inbox:
     def has_room(self) -> bool:
         return self._room > 0 and not self._shut
 
-    def open(self, at_least: int = 0) -> int:
-        """Makes room for what the goal lacks. Returns the number of stale uploads in the folder."""
+    def open(self, at_least: int = 0) -> None:
+        """Makes room for what the goal lacks."""
         found = set(list_uploads(self._folder))
         with self._changed:
             self._room = max(self._goal - count_clients(found - self._stale), at_least)
             self._shut = False
-        return count_clients(found & self._stale)
 
     def add(self, upload: bytes) -> None:
         """Returns once the upload is durable. A bad one raises CheckpointError."""

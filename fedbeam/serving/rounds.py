@@ -24,30 +24,26 @@ def serve_round(
     on_open: Callable[[], None] = lambda: None,
 ) -> RoundResult | None:
     """Returns `None` if `stop` is set first. A failure raises, unless `outlast` says otherwise."""
-    run, goal = watcher.run, watcher.goal
+    run = watcher.run
     shortest = _LOCAL_PAUSE if run.folder.is_local else _REMOTE_PAUSE
-    with server.offering(run, watcher.round, task, goal) as offer:
+    with server.offering(run, watcher.round, task, watcher.goal) as offer:
         inbox = offer.inbox
-        # The watcher counts the uploads that an import made stale, which the round leaves out.
-        watcher.goal = goal + inbox.open()
+        inbox.open()
         on_open()
-        try:
-            while not stop.is_set():
-                began, was_full = time.monotonic(), inbox.wait_until_full(0)
-                try:
-                    if watcher.due():
-                        inbox.shut()
-                        return watcher.finish_round()
-                    if was_full:  # Its uploads fell short, so take more.
-                        inbox.open(at_least=1)
-                except NotReadyError as error:
-                    server.on_setback(str(error))
-                except FedbeamError as error:
-                    if not outlast(error):
-                        raise
-                _wait(inbox, stop, max(shortest, (time.monotonic() - began) * _LISTING_TIMES))
-        finally:
-            watcher.goal = goal
+        while not stop.is_set():
+            began, was_full = time.monotonic(), inbox.wait_until_full(0)
+            try:
+                if watcher.due():
+                    inbox.shut()
+                    return watcher.finish_round()
+                if was_full:  # Its uploads fell short, so take more.
+                    inbox.open(at_least=1)
+            except NotReadyError as error:
+                server.on_setback(str(error))
+            except FedbeamError as error:
+                if not outlast(error):
+                    raise
+            _wait(inbox, stop, max(shortest, (time.monotonic() - began) * _LISTING_TIMES))
     return None
 
 

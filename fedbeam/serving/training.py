@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fedbeam import checkpoints
-from fedbeam.engine.client_records import RecordsError, read_records
+from fedbeam.engine.client.records import RecordsError, read_records
 from fedbeam.errors import UsageError
 from fedbeam.storage import Location, read_file
 
 if TYPE_CHECKING:
-    from fedbeam.engine.client import SliceSource
+    from fedbeam.engine.client.runner import SliceSource
 
 EVERY_COLLECTION = ""
 
@@ -23,7 +23,7 @@ class Trainer:
     def __init__(self, data: Location | Mapping[str, Location]) -> None:
         files = data if isinstance(data, Mapping) else {EVERY_COLLECTION: data}
         self._examples = {uri: _read(file) for uri, file in files.items()}
-        from fedbeam.engine.client import ClientRunner  # Loads TensorFlow.
+        from fedbeam.engine.client.runner import ClientRunner  # Loads TensorFlow.
 
         # A program may alternate between a few plans.
         self._runner = functools.lru_cache(maxsize=4)(ClientRunner)

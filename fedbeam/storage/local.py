@@ -30,11 +30,11 @@ class LocalFolder(Folder):
 
     def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
         # One buffer for all files stays in the processor's cache, and costs no page faults.
-        buffer = memoryview(bytearray(min(_FIRST_BUFFER_BYTES, limit + 1)))
+        buffer = _buffer(min(_FIRST_BUFFER_BYTES, limit + 1))
         for path in files:
             size = self._read_into(path, buffer)
             while len(buffer) <= size <= limit:
-                buffer = memoryview(bytearray(min(size + size // 16 + 1, limit + 1)))
+                buffer = _buffer(min(size + size // 16 + 1, limit + 1))
                 size = self._read_into(path, buffer)
             yield buffer[:size] if size <= limit else None
 
@@ -120,6 +120,12 @@ class LocalFolder(Folder):
 
     def _is_private(self, folder: str) -> bool:
         return self.private is not None and f"{folder}/".startswith(f"{self.private}/")
+
+
+def _buffer(size: int) -> memoryview:
+    import numpy as np  # It asks for huge pages, and does not fill them first.
+
+    return np.empty(size, np.uint8).data
 
 
 def _walk(folder: str, prefix: str, above: set[str]) -> list[str]:

@@ -33,7 +33,7 @@ def open_folder(
     try:
         backend = fsspec.get_filesystem_class(protocol)
     except (ValueError, ImportError) as error:
-        remedy = " Install fedbeam[s3]." if protocol in ("s3", "s3a") else ""
+        remedy = " Install fedbeam with its [s3] extra." if protocol in ("s3", "s3a") else ""
         raise UsageError(f"Cannot open {protocol}:// URLs: {error}.{remedy}") from None
     protocol = {"gcs": "gs", "s3a": "s3"}.get(protocol, protocol)
     if kind := _bucket_folder(backend):

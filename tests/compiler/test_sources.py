@@ -8,7 +8,7 @@ from fedbeam import checkpoints
 from fedbeam.compiler import compile_next
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import from_tensors, to_tensors
-from fedbeam.engine.client import ClientRunner
+from fedbeam.engine.client.runner import ClientRunner
 from fedbeam.engine.plan import Plan
 from fedbeam.engine.tensorflow import tf
 from fedbeam.protos.plan_pb2 import ExampleSelector

@@ -117,7 +117,7 @@ def test_a_storage_error_never_counts_against_a_client(tmp_path, monkeypatch):
 
 KILLER = """if True:
     import os, random, signal, sys, time
-    import fedbeam.engine.runtime, fedbeam.pipelines.round
+    import fedbeam.engine.graphs.runtime, fedbeam.pipelines.round
 
     random.seed(0)
     for kills in range(10_000):

@@ -1,6 +1,5 @@
 """Runs docs/poisoning.md."""
 
-import pathlib
 import re
 import shlex
 
@@ -8,8 +7,9 @@ import pytest
 
 import fedbeam
 from fedbeam.reporting.outliers import find_outliers
+from tests.support.pages import ROOT, examples
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "poisoning.md"
+PAGE = ROOT / "docs" / "poisoning.md"
 ACCURACY = "server/client_work/eval/current_round_metrics/accuracy"
 
 
@@ -25,7 +25,7 @@ def without_numbers(text):
 def test_the_walk_through_finds_the_poisoner_and_restores_the_accuracy(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     names, printed = {}, ""
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL):
+    for language, block in examples(PAGE):
         if language == "python":
             exec(block, names)
         elif language == "text":

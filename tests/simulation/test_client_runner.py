@@ -3,8 +3,8 @@
 import pytest
 
 import fedbeam
-from fedbeam.engine import client
-from fedbeam.engine.client import ClientRunner
+from fedbeam.engine.client import runner as client
+from fedbeam.engine.client.runner import ClientRunner
 from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import GraphError, PlanError
 from tests.compiler import counting

@@ -7,7 +7,7 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.client_records import read_records
+from fedbeam.engine.client.records import read_records
 from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import RoundError, UsageError
 from fedbeam.storage import open_folder, read_file

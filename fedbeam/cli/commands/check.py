@@ -9,7 +9,7 @@ from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import byte_size, counted, say, say_json, table
 
 if TYPE_CHECKING:
-    from fedbeam.engine.noise import Noise
+    from fedbeam.engine.graphs.noise import Noise
 
 EXAMPLE = "fedbeam check plan.pb"
 

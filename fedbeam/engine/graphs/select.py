@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fedbeam import checkpoints
-from fedbeam.engine.call_sites import Site, separate_sites
-from fedbeam.engine.graph import data_inputs, node_name
+from fedbeam.engine.graphs.call_sites import Site, separate_sites
+from fedbeam.engine.graphs.graph import data_inputs, node_name
 from fedbeam.protos import tensors_pb2 as pb
 from fedbeam.protos.graphs_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef
 
 if TYPE_CHECKING:
-    from fedbeam.engine.runtime import GraphSession
+    from fedbeam.engine.graphs.runtime import GraphSession
 
 SERVE_SLICES = "ServeSlices"
 _STRING = AttrValue(type=pb.DT_STRING)

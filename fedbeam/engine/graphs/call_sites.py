@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
-from fedbeam.engine.graph import Graph
+from fedbeam.engine.graphs.graph import Graph
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
 
 

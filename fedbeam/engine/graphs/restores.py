@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from fedbeam.checkpoints import TensorSpec
-from fedbeam.engine.graph import ASSIGN_OPS, Graph, variable_spec
+from fedbeam.engine.graphs.graph import ASSIGN_OPS, Graph, variable_spec
 from fedbeam.errors import PlanError
 from fedbeam.protos.graphs_pb2 import NodeDef
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedbeam.engine.select import rename_output
+from fedbeam.engine.graphs.select import rename_output
 from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2, tensors_pb2
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef

@@ -5,9 +5,9 @@ import re
 import struct
 from collections.abc import Iterable
 
-from fedbeam.engine.call_sites import separate_sites
-from fedbeam.engine.graph import CALL_OPS, Graph
-from fedbeam.engine.op_registry import op_definition
+from fedbeam.engine.graphs.call_sites import separate_sites
+from fedbeam.engine.graphs.graph import CALL_OPS, Graph
+from fedbeam.engine.graphs.op_registry import op_definition
 from fedbeam.engine.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
 

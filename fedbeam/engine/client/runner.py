@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError, Message
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
-from fedbeam.engine import client_ops
-from fedbeam.engine.client_files import plain_restores, plain_save
-from fedbeam.engine.client_reuse import for_many_clients
-from fedbeam.engine.graph import Graph, constant_value
-from fedbeam.engine.runtime import GraphSession
+from fedbeam.engine.client import ops
+from fedbeam.engine.client.files import plain_restores, plain_save
+from fedbeam.engine.client.reuse import for_many_clients
+from fedbeam.engine.graphs.graph import Graph, constant_value
+from fedbeam.engine.graphs.runtime import GraphSession
 from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import GraphError, PlanError
 from fedbeam.protos import plan_pb2
@@ -67,7 +67,7 @@ class ClientRunner:
         self._reusable = not any("Mutable" in node.op for node in graph.with_callees(nodes))
         self._idle: list[GraphSession] = []
         self._decode = functools.lru_cache(maxsize=1)(_decode)
-        client_ops.replace_custom_ops(self._definition)
+        ops.replace_custom_ops(self._definition)
         self._definition = for_many_clients(self._definition)
 
     def run(
@@ -77,7 +77,7 @@ class ClientRunner:
         with self._session() as session:
             datasets = functools.partial(_dataset, session, examples, slices)
             fetches = [*self._saved.values(), *self._secure]
-            with client_ops.serving(datasets) as token, _explained():
+            with ops.serving(datasets) as token, _explained():
                 feeds = {self._token: token, **self._constants, **self._files(session, client_init)}
                 values = session.run(self._targets, feeds, fetches)
             written = None if self._saved else session.take_file("update")
@@ -125,7 +125,7 @@ def _dataset(
     slices: SliceSource | None,
     selector: plan_pb2.ExampleSelector,
 ) -> Sequence[bytes]:
-    if selector.collection_uri != client_ops.SLICES_COLLECTION:
+    if selector.collection_uri != ops.SLICES_COLLECTION:
         return examples(selector.collection_uri)
     if slices is None:
         raise PlanError("The plan uses federated select. Give its client a source of slices.")
@@ -141,7 +141,7 @@ def _dataset(
 
 def _collections(graph: Graph) -> list[str]:
     """The URIs of the example selectors that are constants."""
-    datasets = (node for node in graph.nodes.values() if node.op == client_ops.EXTERNAL_DATASET)
+    datasets = (node for node in graph.nodes.values() if node.op == ops.EXTERNAL_DATASET)
     selectors = (graph.node(graph.source(node.input[1])) for node in datasets)
     values = (constant_value(node).item() or b"" for node in selectors if node.op == "Const")
     return sorted({plan_pb2.ExampleSelector.FromString(value).collection_uri for value in values})

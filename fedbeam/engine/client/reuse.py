@@ -5,8 +5,8 @@ For a small model, that work takes many times longer than a client's training.
 
 from typing import Any
 
-from fedbeam.engine.graph import Graph, node_name
-from fedbeam.engine.op_registry import op_definition
+from fedbeam.engine.graphs.graph import Graph, node_name
+from fedbeam.engine.graphs.op_registry import op_definition
 from fedbeam.engine.tensorflow import tf
 from fedbeam.protos.graphs_pb2 import GraphDef
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from fedbeam.engine.graph import (
+from fedbeam.engine.graphs.graph import (
     ASSIGN_OPS,
     CALL_OPS,
     PASS_THROUGH_OPS,
@@ -16,7 +16,7 @@ from fedbeam.engine.graph import (
     node_name,
     output_index,
 )
-from fedbeam.engine.restores import find_restores
+from fedbeam.engine.graphs.restores import find_restores
 from fedbeam.errors import CheckpointError
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
 

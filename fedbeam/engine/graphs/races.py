@@ -7,7 +7,7 @@ the new one, even on one thread.
 import collections
 from collections.abc import Iterable
 
-from fedbeam.engine.graph import Graph
+from fedbeam.engine.graphs.graph import Graph
 
 # A node behind one of these may not run at all, and would keep the assignment from running too.
 _BRANCHING_OPS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})

@@ -1,0 +1,1 @@
+"""Reads, rewrites and runs TensorFlow graphs, whatever their part in a plan."""

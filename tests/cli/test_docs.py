@@ -1,0 +1,77 @@
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import fedbeam
+from fedbeam.cli import build_parser
+from fedbeam.pipelines.options import parse_options
+from tests.support.commands import FEDBEAM
+from tests.support.pages import PAGES, ROOT, examples
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "own-plan",
+        "replay",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("tff", "monitoring")),
+    ],
+)
+def test_the_examples_run(name, tmp_path):
+    for folder in ("tests", "examples"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    path = f"{os.path.dirname(FEDBEAM)}{os.pathsep}{os.environ['PATH']}"
+    interpreters = {"sh": ["bash", "-e", "-c"], "python": [sys.executable, "-c"]}
+    blocks = examples(ROOT / "docs" / f"{name}.md")
+    if name == "monitoring":  # It goes on from the walk-through's run.
+        blocks = examples(ROOT / "docs" / "poisoning.md")[:2] + blocks
+    # A page's shell blocks share their variables.
+    variables = ""
+    for language, block in blocks:
+        if language in interpreters:
+            done = subprocess.run(
+                [*interpreters[language], variables + block if language == "sh" else block],
+                cwd=tmp_path,
+                env={**os.environ, "PATH": path},
+                capture_output=True,
+                text=True,
+            )
+            assert done.returncode == 0, f"{block}\n{done.stderr}"
+            variables += "".join(re.findall(r"^[A-Z]+=\S+\n", block, re.MULTILINE))
+
+
+@each_page
+def test_every_command_parses(page):
+    """Also those that need a bucket or a fleet, and so cannot run here."""
+    text = "".join(block for language, block in examples(page) if language == "sh")
+    for line in re.findall(r"^fedbeam (.*)", text.replace("\\\n", ""), re.MULTILINE):
+        arguments, others = build_parser().parse_known_args(shlex.split(line, comments=True))
+        assert "beam_options" in arguments or not others, line
+        parse_options(others)
+
+
+@each_page
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_names_every_command_option_and_function():
+    text = (ROOT / "docs" / "reference.md").read_text()
+    (commands,) = [a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    for command, parser in commands.choices.items():
+        (row,) = re.findall(rf"^\| `{command} .*", text, re.MULTILINE)
+        options = {option for action in parser._actions for option in action.option_strings}
+        assert set(re.findall(r"--[\w-]+", row)) == options - {"-h", "--help", "--storage-option"}
+    assert [name for name in fedbeam.__all__ if f"`{name}" not in text] == []
