@@ -28,7 +28,7 @@ class ExpireResult:
     """If not, `expired` is what would be."""
     expired: list[Expired]
     outside: list[str]
-    """Folders of expired uploads that lie outside the run, and that only you can delete."""
+    """Expired folders that lie outside the run, also by a link, and that only you can delete."""
 
 
 def expire(
@@ -53,18 +53,27 @@ def expire(
     if yes:
         commits.finish_publishing(opened, head)
         expiry.write(opened)
+    newly = range(max(before.uploads, opened.info.first_round) + 1, expiry.uploads + 1)
+    sources = (opened.resolve(opened.commit(round).uploads or "") for round in newly)
+    outside = [str(folder) for folder in sources if opened.folder.relative_path(folder) is None]
     expired = []
     for doomed in list(find_doomed(opened, expiry, head.round)):
-        if sizes := _sizes(opened, doomed):
+        sizes = _sizes(opened, doomed)
+        real = opened.open_beside(opened.folder.locate(doomed.path))  # It may be behind a link.
+        if opened.folder.relative_path(real) is None:
+            outside += [str(real)] if sizes else []
+            continue
+        if sizes:
             expired.append(Expired(doomed.kind, doomed.round, doomed.path, len(sizes), sum(sizes)))
         if yes:
             opened.folder.delete(doomed.path, doomed.names)
-    newly = range(max(before.uploads, opened.info.first_round) + 1, expiry.uploads + 1)
-    folders = (opened.resolve(opened.commit(round).uploads or "") for round in newly)
-    outside = [str(folder) for folder in folders if opened.folder.relative_path(folder) is None]
     return ExpireResult(yes, expired, outside)
 
 
 def _sizes(run: Run, doomed: Doomed) -> Collection[int]:
     versions = run.folder.versions(doomed.path)
-    return [versions[name][0] for name in doomed.names or versions if name in versions]
+    return [
+        versions[name][0]
+        for name in (versions if doomed.names is None else doomed.names)
+        if name in versions
+    ]

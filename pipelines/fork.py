@@ -76,7 +76,7 @@ def fork(
         raise
     child = create_run(folder, info, load_plan(parent), state)
     # With the whole listing, so that the others keep their shards and add up as they did.
-    attempt = begin_attempt(child, round, source, listing, listing.keys() - kept.keys())
+    attempt = begin_attempt(child, round, source, listing, left_out=listing.keys() - kept.keys())
     redone = run_attempt(attempt, launcher, progress)
     return ForkResult(str(folder), round + 1, redone, _distance(parent, commit, child, redone))
 

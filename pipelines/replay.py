@@ -1,6 +1,7 @@
 """Recomputes past rounds, as one Beam job, and compares them with what was committed."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 
 import apache_beam as beam
@@ -12,13 +13,15 @@ from fedbeam.ledger.expiry import Expiry
 from fedbeam.ledger.ranges import select_rounds
 from fedbeam.ledger.records import Commit
 from fedbeam.ledger.run import Run
-from fedbeam.pipelines.direct_jobs import fold_workers
+from fedbeam.pipelines.direct_jobs import cores, fold_workers
 from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.options import BeamOptions
 from fedbeam.pipelines.progress import Progress, reporting
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.transforms.replaying import Replayer, RoundReplay
 from fedbeam.transforms.rounds import FoldShards
+
+_ROUNDS_TO_FILL_A_CLUSTER = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,7 @@ def replay(
             found[number] = RoundReplay(number, "differs", [f"Broken commit chain: {error}"])
             continue
         if not expiry.prevents_replay(number):
-            shards += [Shard(number, position) for position in range(commit.counts.shards)]
+            shards.append([Shard(number, position) for position in range(commit.counts.shards)])
     recomputed = _recompute(opened, shards, launcher, progress) if shards else {}
     expiry = Expiry.read(opened)  # An expiry may have run beside the job.
     for number in numbers:
@@ -88,17 +91,22 @@ def _chained_commit(run: Run, round: int, last: int) -> Commit:
 
 
 def _recompute(
-    run: Run, shards: list[Shard], launcher: Launcher, progress: Progress | None
+    run: Run, rounds: list[list[Shard]], launcher: Launcher, progress: Progress | None
 ) -> dict[int, RoundReplay]:
-    rounds = {shard.round for shard in shards}
-    with launcher.scratch(run, max(rounds)) as scratch:
+    numbers = [shards[0].round for shards in rounds]
+    with launcher.scratch(run, numbers[-1]) as scratch:
         replayer = Replayer(run, scratch)
-        job = (
-            "Shards" >> beam.Create(shards)
-            | FoldShards(replayer.fold)
-            | "Compare" >> beam.Map(replayer.compare)
-        )
+        # Spreading the shards keeps every round's partials until the last is folded. That is only
+        # worth it while there are too few rounds to keep the workers busy.
+        if len(rounds) > (2 * cores() if launcher.is_direct else _ROUNDS_TO_FILL_A_CLUSTER):
+            job = "Rounds" >> beam.Create(rounds) | "Replay" >> beam.Map(replayer.fold_and_compare)
+        else:
+            job = (
+                "Shards" >> beam.Create(list(itertools.chain(*rounds)))
+                | FoldShards(replayer.fold)
+                | "Compare" >> beam.Map(replayer.compare)
+            )
         with reporting(progress, replayer.finished_rounds, len(rounds)):
-            name = f"replay-{min(rounds)}-{max(rounds)}"
-            launcher.run(job, name=name, workers=fold_workers(run, len(shards)))
-        return {round: replayer.result(round) for round in rounds}
+            workers = fold_workers(run, sum(map(len, rounds)))
+            launcher.run(job, name=f"replay-{numbers[0]}-{numbers[-1]}", workers=workers)
+        return {number: replayer.result(number) for number in numbers}

@@ -89,13 +89,18 @@ def begin_round(
 
 
 def begin_attempt(
-    run: Run, round: int, source: str, listing: Listing, exclude: Collection[str]
+    run: Run,
+    round: int,
+    source: str,
+    listing: Listing,
+    exclude: Collection[str] = (),
+    left_out: Collection[str] = (),
 ) -> Attempt:
     start, settings = run.start(round), run.info.settings
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
     if source == paths.numbered(paths.UPLOADS, round):
-        exclude += [path for path in start.stale if path in listing]
-    shards = cut_into_shards(listing, exclude, settings.shard_size)
+        left_out = [*left_out, *start.stale]
+    shards = cut_into_shards(listing, exclude, settings.shard_size, left_out)
     if (count := sum(len(shard.uploads) for shard in shards)) < settings.min_clients:
         raise NotReadyError(
             f"Round {round} has {count} uploads in {run.resolve(source)} and needs "

@@ -82,9 +82,14 @@ class Replayer:
             causes.append(str(error))
         status: Literal["same", "differs"] = "differs" if causes else "same"
         finding = RoundReplay(commit.round, status, list(dict.fromkeys(causes)), differences)
-        self.scratch.write(f"results/{commit.round}.json", records.dump(finding), durable=False)
+        # If this step has run before, it took the partials away, and its finding is the true one.
+        if not self.scratch.exists(path := f"results/{commit.round}.json"):
+            self.scratch.write(path, records.dump(finding), durable=False)
         self.scratch.delete(f"{commit.round:06d}/partials")
         return commit.round
+
+    def fold_and_compare(self, shards: Sequence[Shard]) -> int:
+        return self.compare([self.fold(shard) for shard in shards])
 
     def result(self, round: int) -> RoundReplay:
         path = f"results/{round}.json"

@@ -18,6 +18,7 @@ from fedbeam.checkpoints.wire import malformed, read_fields
 from fedbeam.errors import CheckpointError
 from fedbeam.protos import tensors_pb2 as pb
 
+_MAX_NAME_LENGTH = 1000
 _MAX_RANK = 32  # NumPy's limit.
 # Parsed, a table of contents takes many times its size. This one holds some 200,000 tensors.
 _MAX_CONTENTS_BYTES = 16 << 20
@@ -51,6 +52,7 @@ class Layout:
         self._crcs = _picker(crcs, "{}x I")
         self._frame = _picker(_gaps([*crcs, *values], len(data)), "{}x {}s")
         self._frame_bytes = self._frame.unpack_from(data)
+        self.frame_size = sum(map(len, self._frame_bytes))
 
     def fits(self, data: memoryview) -> bool:
         """Whether a file of the same length has this layout too."""
@@ -86,6 +88,8 @@ def _parse(data: memoryview, blocks: Sequence[table.Block]) -> dict[str, StoredT
         raise CheckpointError("too large: the checkpoint lists too many tensors")
     tensors = {}
     for tensor in pb.SavedTensorSliceMeta.FromString(bytes(data[contents])).tensor:
+        if len(tensor.name) > _MAX_NAME_LENGTH:  # Reasons for rejection quote names.
+            raise malformed(f"a tensor's name is longer than {_MAX_NAME_LENGTH} characters")
         spec = TensorSpec.from_proto(tensor.name, tensor.type, tensor.shape)
         shape = spec.known_shape
         if spec.name in tensors:

@@ -13,6 +13,7 @@ from fedbeam.checkpoints.wire import Buffer, malformed, read_fields, read_varint
 from fedbeam.errors import CheckpointError
 
 _MAX_KEPT_LAYOUTS = 32
+_KEPT_BYTES_PER_TENSOR = 1024
 
 _Gather = Callable[[memoryview], np.ndarray]
 _Gathers = dict[tuple[str, ...], _Gather]
@@ -79,6 +80,9 @@ class CheckpointReader:
                 raise CheckpointError(f"{spec.name} is missing")
             if not spec.admits(found):
                 raise CheckpointError(f"{spec.name} is {found.type}; the plan needs {spec.type}")
+        # Whoever adds thousands of tensors of their own does not get to fill our memory.
+        if layout.frame_size > _KEPT_BYTES_PER_TENSOR * (len(self._required) + 16):
+            return checkpoint
         if self._kept_count == _MAX_KEPT_LAYOUTS:
             self._kept, self._kept_count = {}, 0
         self._kept.setdefault(len(data), []).append((layout, gathers))

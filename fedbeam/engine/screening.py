@@ -23,7 +23,9 @@ class Screen:
         summed = {term.source.name for term in terms if term.kind == "sum"}
         self._summed = [name for name in floats if name in summed]
         self._unsummed = [name for name in floats if name not in summed]
-        self._weights = sorted({term.weight for term in terms if term.weight})
+        # A weight is cast to the dtype of what it multiplies.
+        weighted = {(t.weight, float(np.finfo(t.source.dtype).max)) for t in terms if t.weight}
+        self._weights = sorted(weighted)
         self._bounds = [(term.source.name, term.secure) for term in terms if term.secure]
 
     def open(self, upload: Buffer | None) -> Checkpoint:
@@ -33,9 +35,9 @@ class Screen:
         return self._reader.open(upload)
 
     def check_values(self, update: Checkpoint) -> None:
-        for name in self._weights:
-            if not update.flat((name,))[0] >= 0:
-                raise CheckpointError(f"the weight {name} is negative or NaN")
+        for name, most in self._weights:
+            if not 0 <= float(update.flat((name,))[0]) <= most:
+                raise CheckpointError(f"the weight {name} is negative, NaN or above {most:.6g}")
         for name, secure in self._bounds:
             values = update.flat((name,))
             if int(values.min(initial=0)) < 0 or int(values.max(initial=0)) > secure.maximum:

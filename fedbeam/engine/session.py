@@ -23,8 +23,13 @@ class Session:
     def __init__(
         self, plan: bytes | Message, checkpoint: bytes | None = None, *, phase: str | None = None
     ) -> None:
-        self._plan = Plan(plan if isinstance(plan, bytes) else plan.SerializeToString(), phase)
-        self._savepoint = checkpoint or b""
+        plan = plan.SerializeToString() if isinstance(plan, Message) else plan
+        for given in (plan, checkpoint or b""):
+            if not isinstance(given, bytes | bytearray | memoryview):
+                raise UsageError(
+                    f"A Session takes the bytes of files, not {given!r}. Read it first."
+                )
+        self._plan, self._savepoint = Plan(bytes(plan), phase), bytes(checkpoint or b"")
         self._seed = Seed.draw()
         self._resources = contextlib.ExitStack()
         self._over = False

@@ -95,7 +95,6 @@ class Server(_Role):
         """Returns the new savepoint and the metrics."""
         self._session.run([self._phase.apply_aggregrated_updates_op])
         names = self._plan.metrics
-        tensors = list(dict.fromkeys(names.values()))
-        values = dict(zip(tensors, self._session.run([], fetches=tensors), strict=True))
+        values = self.read(list(dict.fromkeys(names.values())))
         savepoint = self._save(self._plan.message.server_savepoint) or b""
         return savepoint, {name: values[tensor] for name, tensor in names.items()}

@@ -1,6 +1,7 @@
 """Keeps a folder of uploads from being counted twice."""
 
 import contextlib
+import math
 import posixpath
 from collections.abc import Iterable, Iterator
 
@@ -30,7 +31,7 @@ def require_uncounted(run: Run, round: int, folder: Folder, uploads: Iterable[st
     subfolders = {parent for path in uploads for parent in _parents(path)}
     candidates = [folder, *(folder / path for path in subfolders)]
     candidates += [Folder(url) for url in _parents(folder.url)]
-    for ancestor, before in _lineage(run, round):
+    for ancestor, before in _lineage(run, round, folder):
         if (counted := _counting_round(ancestor, candidates)) is not None and counted < before:
             raise RunError(
                 f"Round {counted} of {ancestor} already counted the uploads in {folder}, and no "
@@ -44,17 +45,29 @@ def require_uncounted(run: Run, round: int, folder: Folder, uploads: Iterable[st
         )
 
 
-def _lineage(run: Run, round: int) -> Iterator[tuple[Run, float]]:
-    """The run and its ancestors, each with its first round whose uploads may be reused."""
+def _lineage(run: Run, round: int, folder: Folder) -> Iterator[tuple[Run, float]]:
+    """The run and its relatives, each with its first round whose uploads may be reused."""
     yield run, round
     # With noise, a second release from the same uploads would spend their privacy twice.
+    noisy, family = run.info.plan.noise, _family(run)
     with contextlib.suppress(RunError):
         while (parent := run.info.parent) is not None:
             round = min(round, run.info.first_round + 1)
             run = Run.open(run.open_beside(parent.url))
             if run.info.id != parent.id:
-                return
-            yield run, float("inf") if run.info.plan.noise else round
+                break
+            family |= _family(run)
+            yield run, math.inf if noisy else round
+    # The folder's own run may be a parent that has moved, or another of its forks.
+    holder, found, _ = folder.url.rpartition(f"/{paths.UPLOADS}/")
+    if noisy and found:
+        with contextlib.suppress(RunError):
+            if family & _family(run := Run.open(run.open_beside(holder))):
+                yield run, math.inf
+
+
+def _family(run: Run) -> set[str]:
+    return {run.info.id, *([run.info.parent.id] if run.info.parent else [])}
 
 
 def _counting_round(run: Run, folders: list[Folder]) -> int | None:

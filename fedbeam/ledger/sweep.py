@@ -1,16 +1,14 @@
 """Finds the files that an expiry deletes. Nothing of an open round is among them."""
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-from fedbeam.errors import CorruptRunError
 from fedbeam.ledger import paths
 from fedbeam.ledger.expiry import Expiry
-from fedbeam.ledger.history import read_listings
 from fedbeam.ledger.run import Run
+from fedbeam.ledger.uploads import list_uploads
 
 Kind = Literal["uploads", "records and seeds", "savepoints", "client files", "abandoned attempts"]
 
@@ -26,7 +24,7 @@ class Doomed:
 
 
 def find_doomed(run: Run, expiry: Expiry, last_round: int) -> Iterator[Doomed]:
-    """In the order to delete them in: a record goes only after the uploads that it names."""
+    """In the order to delete them in: a round's record goes only after its uploads."""
 
     def folders(kind: Kind, prefix: str, through: int) -> Iterator[Doomed]:
         for round in paths.numbers(run.folder.children(prefix)):
@@ -57,9 +55,7 @@ def _uploads_elsewhere_in_the_run(run: Run, round: int) -> Iterator[Doomed]:
     commit = run.commit(round)
     inside = run.folder.relative_path(run.resolve(commit.uploads or ""))
     if inside and not inside.startswith(f"{paths.UPLOADS}/"):
-        with contextlib.suppress(CorruptRunError):  # An earlier expiry got as far as the record.
-            names = [path for shard in read_listings(run, commit) for path in shard.paths]
-            yield Doomed("uploads", round, inside, tuple(names))
+        yield Doomed("uploads", round, inside, tuple(list_uploads(run.folder / inside)))
 
 
 def _abandoned(run: Run, rounds: range) -> Iterator[Doomed]:

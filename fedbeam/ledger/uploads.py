@@ -44,15 +44,18 @@ def count_clients(paths: Iterable[str]) -> int:
 
 
 def cut_into_shards(
-    listing: Listing, exclude: Collection[str], shard_size: int | None
+    listing: Listing, exclude: Collection[str], shard_size: int | None, left_out: Iterable[str] = ()
 ) -> list[ShardListing]:
-    """Of a client's files the first by name counts. An excluded client keeps its position."""
+    """Of a client's files the first by name counts. An excluded client keeps its position.
+
+    `exclude` has clients as a user names them, and `left_out` has exact paths.
+    """
     firsts: dict[str, str] = {}
     duplicates = []
     for path in sorted(listing):
         if firsts.setdefault(client_name(path), path) != path:
             duplicates.append(path)
-    excluded = {_path_of(name, firsts) for name in exclude}
+    excluded = {*left_out, *(_path_of(name, firsts) for name in exclude)}
     ordered = list(firsts.values())
     size = _shard_size(len(ordered), shard_size)
     return [

@@ -129,12 +129,14 @@ def _buffer(size: int) -> memoryview:
 
 
 def _walk(folder: str, prefix: str, above: set[str]) -> list[str]:
-    """Follows links, except back into a folder `above`. Pipes and devices are no files."""
+    """Follows links, except back into a folder `above`. Pipes and broken links are no files."""
     real = os.path.realpath(folder)
     names: list[str] = []
     if real not in above:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(real) as found:
             for entry in found:
+                if entry.is_symlink() and not os.path.exists(entry.path):
+                    continue
                 if entry.is_file():
                     names.append(prefix + entry.name)
                 elif entry.is_dir():

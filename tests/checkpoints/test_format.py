@@ -2,6 +2,7 @@ import gzip
 import struct
 import subprocess
 import sys
+import tracemalloc
 
 import cramjam
 import numpy as np
@@ -173,3 +174,19 @@ def test_reading_loads_no_tensorflow():
     code = "import sys, fedbeam.checkpoints; sys.exit('tensorflow' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_layouts_of_bloated_files_are_not_kept():
+    reader = CheckpointReader([TensorSpec("0", np.dtype("f8"), ())])
+    files = [
+        checkpoints.encode({str(n): np.ones(()) for n in range(2000 + more)}) for more in range(4)
+    ]
+    tracemalloc.start()
+    try:
+        for data in files:
+            reader.open(data)
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+    assert kept < 1 << 20

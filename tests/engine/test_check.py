@@ -104,3 +104,21 @@ def test_a_modulus_near_the_end_of_the_range_sums_right(shard_size, tmp_path):
     result = run.upload(dict.fromkeys("abc", modulus - 2)).round()
 
     assert result.metrics == {"server/secure": modulus - 6}
+
+
+def test_a_metric_may_name_a_variable(tmp_path):
+    plan = v1_plan(ZEROS)
+    plan.phase[0].server_phase.metrics[0].variable_name = "total/x:0"
+
+    assert SmallRun(tmp_path, plan, ZEROS).upload({"a": 3}).round().metrics == {"server/x": [3, 3]}
+
+
+def test_a_saver_of_bundles_is_refused():
+    plan = v1_plan(ZEROS)
+    graph = GraphDef.FromString(plan.server_graph_bytes.value)
+    graph.node.add(name="bundle", op="SaveV2")
+    plan.server_graph_bytes.value = graph.SerializeToString()
+    plan.server_savepoint.saver_def.save_tensor_name = "bundle"
+
+    with pytest.raises(PlanError, match="cannot run: it saves with SaveV2"):
+        fedbeam.check(plan)

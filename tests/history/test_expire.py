@@ -109,6 +109,7 @@ def test_nothing_outside_the_run_is_deleted(tmp_path):
     fedbeam.run_round(run)
     fedbeam.run_round(run, 4, shutil.copytree(CASE.updates(1), run / "inbox"))
     (run / "inbox" / ".notes").write_text("mine")
+    (run / "inbox" / "late").write_text("theirs")
     before = snapshot(tmp_path / "outside")
 
     result = fedbeam.expire(run, keep_uploads=0, yes=True)
@@ -116,3 +117,17 @@ def test_nothing_outside_the_run_is_deleted(tmp_path):
     assert snapshot(tmp_path / "outside") == before
     assert str(outside[0]) in result.outside
     assert list(snapshot(run / "inbox")) == [".notes"]
+
+
+def test_uploads_behind_a_link_are_not_reported_as_deleted(tmp_path):
+    run = CASE.init(tmp_path / "run")
+    (disk := tmp_path / "disk").mkdir()
+    (run / "uploads").symlink_to(disk)
+    CASE.upload(run, 1)
+    fedbeam.run_round(run)
+
+    result = fedbeam.expire(run, keep_uploads=0, yes=True)
+
+    assert result.outside == [str(disk / "000001")]
+    assert "uploads" not in [each.kind for each in result.expired]
+    assert len(snapshot(disk)) == 5

@@ -5,6 +5,7 @@ import pytest
 import fedbeam
 from fedbeam.errors import FedbeamError, RunError
 from tests.support.corpus import Case, savepoint_path, snapshot
+from tests.support.plans import sum_run
 
 
 @pytest.mark.parametrize("name", ["fedavg_momentum-v2", "federated_select-v1", "empty_state-v2"])
@@ -87,5 +88,16 @@ def test_uploads_are_not_reused_with_noise(tmp_path):
     with pytest.raises(RunError, match="privacy twice"):
         fedbeam.fork(parent, fork, 2, ["client-0"])
     fedbeam.fork(parent, fork, 2)
-    with pytest.raises(RunError, match="already counted"):
-        fedbeam.run_round(fork, 2, parent / "uploads" / "000002", exclude=["client-0"])
+    for name in ("parent", "moved"):
+        parent = parent.rename(tmp_path / name)
+        with pytest.raises(RunError, match="already counted"):
+            fedbeam.run_round(fork, 2, parent / "uploads" / "000002", exclude=["client-0"])
+
+
+def test_a_client_cannot_hide_behind_anothers_name(tmp_path):
+    run = sum_run(tmp_path / "run").upload({"evil.ckpt": 100, "evil.ckpt.ckpt": 10, "good": 1})
+    run.round()
+
+    redone = fedbeam.fork(run.folder, tmp_path / "fork", 1, ["evil"]).redone
+
+    assert redone.metrics == {"server/sum": 11}

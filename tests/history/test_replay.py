@@ -8,8 +8,11 @@ import fedbeam
 from fedbeam import checkpoints
 from fedbeam.errors import CorruptRunError
 from fedbeam.ledger import records
+from fedbeam.ledger.attempts import Shard
 from fedbeam.ledger.run import Run
 from fedbeam.pipelines.init import import_savepoint
+from fedbeam.storage import open_folder
+from fedbeam.transforms.replaying import Replayer
 from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
 
 
@@ -154,3 +157,27 @@ def test_a_round_from_an_imported_state_replays_and_forks(run, tmp_path):
     case.assert_close(read_tensors(savepoint_path(run, 4)), read_tensors(savepoint_path(run, 2)))
     assert savepoint_path(tmp_path / "fork", 3).read_bytes() == savepoint_path(run, 1).read_bytes()
     assert fedbeam.replay(run).ok
+
+
+def test_a_comparison_that_a_runner_repeats_keeps_its_finding(trained, tmp_path):
+    replayer = Replayer(Run.open(trained), open_folder(tmp_path))
+    partials = [replayer.fold(Shard(1, position)) for position in range(2)]
+
+    for _ in range(2):
+        replayer.compare(partials)
+
+    assert replayer.result(1).status == "same"
+
+
+def test_a_long_replay_holds_few_partials_at_a_time(tmp_path, monkeypatch):
+    run, held, compare = Case("count_sum-v2").train(tmp_path, 6, shard_size=4), [], Replayer.compare
+
+    def count_then_compare(replayer, partials):
+        held.append(sum("/partials/" in path for path in replayer.scratch.list()))
+        return compare(replayer, partials)
+
+    monkeypatch.setattr(Replayer, "compare", count_then_compare)
+    monkeypatch.setattr("fedbeam.pipelines.replay.cores", lambda: 2)
+
+    assert [each.status for each in fedbeam.replay(run).rounds] == ["same"] * 6
+    assert max(held) == 2

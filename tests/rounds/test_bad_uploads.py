@@ -167,6 +167,7 @@ def test_odd_but_sound_uploads_are_accepted(kind, tmp_path):
     markers = [".DS_Store", "_SUCCESS", "x.tmp", "d_$folder$", ".hidden/x", "__MACOSX/y", "d/.z"]
     run.upload(dict.fromkeys(markers, 1000))
     os.mkfifo(run.uploads / "pipe")
+    (run.uploads / "loop").symlink_to("loop")
 
     result = run.round()
 
@@ -275,3 +276,19 @@ def test_an_error_that_quotes_raw_bytes_rejects_only_its_upload(tmp_path):
     )
 
     assert_as_if_excluded(run.folder, ["b"])
+
+
+def test_a_weight_too_large_for_its_values_is_rejected(tmp_path):
+    zeros = {"x": np.zeros((), "f2")}
+    run = SmallRun(tmp_path / "run", v2_plan("federated_weighted_mean", zeros, "i4"), zeros)
+    run.upload(
+        {n: {"x": np.float16(0.01), "weight": np.int32(w)} for n, w in [("a", 2), ("b", 70_000)]}
+    )
+
+    assert_as_if_excluded(run.folder, ["b"])
+
+
+def test_a_device_does_not_choose_the_length_of_its_reason(tmp_path):
+    run = sum_run(tmp_path).upload({"a": 1, "b": {"x" * 100_000: np.ones(())}})
+
+    assert len(run.round().rejected["b"]) < 200

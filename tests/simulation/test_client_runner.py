@@ -3,7 +3,7 @@
 import pytest
 
 import fedbeam
-from fedbeam.engine.client import runner as client
+from fedbeam.engine.client import runner as runner_module
 from fedbeam.engine.client.runner import ClientRunner
 from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import GraphError, PlanError
@@ -40,7 +40,7 @@ def test_files_give_the_update_that_feeding_and_fetching_give(monkeypatch):
     plan, client_init = of_case("fedavg_momentum-v2")
     fed = ClientRunner(plan).run(lambda uri: EXAMPLES, client_init)
     for shortcut in ("plain_restores", "plain_save"):
-        monkeypatch.setattr(client, shortcut, lambda *_: None)
+        monkeypatch.setattr(runner_module, shortcut, lambda *_: None)
 
     assert_close(ClientRunner(plan).run(lambda uri: EXAMPLES, client_init).plain, fed.plain, 0)
 

@@ -48,5 +48,5 @@ def run(arguments: argparse.Namespace) -> None:
     heading = "Deleted:" if result.deleted else "With --yes, this would delete:"
     say(heading if rows else "Nothing to delete.", *table(rows, indent="  "))
     if result.outside:
-        say("These uploads lie outside the run, so delete them yourself:")
+        say("These have expired too, but lie outside the run, so delete them yourself:")
         say(*(f"  {folder}" for folder in result.outside))

@@ -34,7 +34,10 @@ class GraphRunner:
 
     def __init__(self, graph: Graph, roots: Sequence[str]) -> None:
         nodes = graph.under(roots)
-        self._selects = any(node.op == SERVE_SLICES for node in graph.with_callees(nodes))
+        ops = {node.op for node in graph.with_callees(nodes)}
+        if "SaveV2" in ops:
+            raise PlanError("it saves with SaveV2, which writes several files in place of one")
+        self._selects = SERVE_SLICES in ops
         if self._selects:  # The ops that build slices are named only at run time.
             nodes = list(graph.nodes.values())
         self.noise = find_noise(graph, [node.name for node in nodes])
@@ -47,8 +50,8 @@ class GraphRunner:
         self._idle: list[GraphSession] = []
 
     def variable_tensor(self, variable: str) -> str:
-        """The tensor to fetch for a variable's value."""
-        return f"{_READ}{variable}" if variable in self._variables else variable
+        """The tensor to fetch for a variable's value. Any other name stands for itself."""
+        return _READ + node_name(variable) if node_name(variable) in self._variables else variable
 
     @contextlib.contextmanager
     def session(self, seed: Seed) -> Iterator["GraphSession"]:
