@@ -30,7 +30,9 @@ class Partial:
 def fold_shard(attempt: Attempt, shard: Shard, barred: Mapping[int, str] | None = None) -> Partial:
     files = attempt.listing(shard.position).uploads
     folding, limit = _folding(attempt, shard)
-    folded = folding.fold(lambda: attempt.uploads.read_each(files, limit), barred)
+    folded = folding.fold(
+        lambda: attempt.uploads.read_each_into(files, limit, folding.room), barred
+    )
     names = list(files)
     reasons = {names[index]: reason for index, reason in folded.reasons.items()}
     verdicts = records.dump(Verdicts(folded.sizes, folded.checksums, reasons))

@@ -41,16 +41,18 @@ class StoredTensor:
 
 
 class Layout:
-    def __init__(self, data: memoryview, blocks: Sequence[table.Block]) -> None:
+    def __init__(self, data: memoryview, blocks: Sequence[table.Block], gaps: Iterable[slice] = ()):
+        """`gaps` are spans of `data` that are no part of the file."""
+        self.blocks = blocks
         try:
             self.tensors = _parse(data, blocks)
         except (DecodeError, UnicodeDecodeError):
             raise malformed("a tensor's description cannot be read") from None
-        self._blocks = [slice(block.start, block.stop + 1) for block in blocks]
-        crcs = [slice(block.stop, block.stop + 4) for block in self._blocks]
+        self._checked = [slice(block.start, block.stop + 1) for block in blocks]
+        crcs = [slice(block.stop, block.stop + 4) for block in self._checked]
         values = [piece.span for tensor in self.tensors.values() for piece in tensor.pieces]
         self._crcs = _picker(crcs, "{}x I")
-        self._frame = _picker(_gaps([*crcs, *values], len(data)), "{}x {}s")
+        self._frame = _picker(_rest([*crcs, *values, *gaps], len(data)), "{}x {}s")
         self._frame_bytes = self._frame.unpack_from(data)
         self.frame_size = sum(map(len, self._frame_bytes))
 
@@ -61,7 +63,7 @@ class Layout:
     def verify(self, data: memoryview) -> int:
         """Checks every block's CRC, and returns a checksum of them all."""
         checksum = 0
-        for block, stored in zip(self._blocks, self._crcs.unpack_from(data), strict=True):
+        for block, stored in zip(self._checked, self._crcs.unpack_from(data), strict=True):
             if table.mask(table.crc32c(data[block])) != stored:
                 raise CheckpointError(f"damaged checkpoint: {self._describe(block)} fails its CRC")
             checksum = (checksum * 0x01000193 + stored) & 0xFFFFFFFF
@@ -145,7 +147,7 @@ def _find(data: memoryview, message: slice, number: int) -> slice:
     return _spans(data, message).get(number, slice(0, 0))
 
 
-def _gaps(spans: Iterable[slice], size: int) -> Iterator[slice]:
+def _rest(spans: Iterable[slice], size: int) -> Iterator[slice]:
     at = 0
     for span in sorted(spans, key=lambda span: (span.start, span.stop)):
         yield slice(at, span.start)

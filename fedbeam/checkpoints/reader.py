@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from fedbeam.checkpoints import envelopes, table
+from fedbeam.checkpoints.alignment import Staggered, aligned_bytes, room_for, stagger
 from fedbeam.checkpoints.layout import Layout, Piece, StoredTensor
 from fedbeam.checkpoints.specs import RAW_DTYPES, VALUE_FIELD_NUMBERS, TensorSpec
 from fedbeam.checkpoints.wire import Buffer, malformed, read_fields, read_varint, read_varints
 from fedbeam.errors import CheckpointError
 
 _MAX_KEPT_LAYOUTS = 32
+_STAGGERED_BYTES = 256 << 10
 _KEPT_BYTES_PER_TENSOR = 1024
 
 _Gather = Callable[[memoryview], np.ndarray]
@@ -47,8 +49,20 @@ class CheckpointReader:
         self._required, self._limit = tuple(required), limit
         self._kept: dict[int, list[tuple[Layout, _Gathers]]] = {}
         self._kept_count = 0
+        self._rooms: dict[int, tuple[Staggered, _Gathers]] = {}
+        self._memory, self._wants_rooms = memoryview(b""), False
 
-    def open(self, stored: Buffer) -> Checkpoint:
+    def room(self, size: int) -> Staggered | None:
+        """Where a file of this size is best read into, if we know. All rooms share their memory."""
+        self._wants_rooms = True
+        return self._rooms[size][0] if size in self._rooms else None
+
+    def open(self, stored: Buffer | Staggered) -> Checkpoint:
+        if isinstance(stored, Staggered):
+            data, layout = stored.data, stored.layout
+            if layout.fits(data):
+                return Checkpoint(data, layout, self._rooms[len(stored)][1], layout.verify(data))
+            stored = bytes(stored)
         if len(stored) > self._limit:
             raise CheckpointError(f"too large: the file has more than {self._limit:,} bytes")
         plain = envelopes.gunzip(stored, self._limit)
@@ -56,12 +70,19 @@ class CheckpointReader:
         for layout, gathers in self._kept.get(len(data), ()):
             if layout.fits(data):
                 checkpoint = Checkpoint(data, layout, gathers, layout.verify(data))
+                if self._wants_rooms and len(data) > _STAGGERED_BYTES and plain is stored:
+                    self._make_room(data, layout)  # A layout that came twice will come again.
                 break
         else:
             checkpoint = self._parse(data)
         if plain is not stored:
             checkpoint.checksum = table.crc32c(stored)
         return checkpoint
+
+    def _make_room(self, data: memoryview, layout: Layout) -> None:
+        self._memory = self._memory or aligned_bytes(room_for(len(data) + len(data) // 16)).data
+        if len(data) not in self._rooms and room_for(len(data)) <= len(self._memory):
+            self._rooms[len(data)] = (stagger(data, layout, self._memory), {})
 
     def _parse(self, data: memoryview) -> Checkpoint:
         envelopes.require_table(data)
@@ -84,7 +105,7 @@ class CheckpointReader:
         if layout.frame_size > _KEPT_BYTES_PER_TENSOR * (len(self._required) + 16):
             return checkpoint
         if self._kept_count == _MAX_KEPT_LAYOUTS:
-            self._kept, self._kept_count = {}, 0
+            self._kept, self._kept_count, self._rooms = {}, 0, {}
         self._kept.setdefault(len(data), []).append((layout, gathers))
         self._kept_count += 1
         return checkpoint

@@ -9,17 +9,16 @@ import numpy as np
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Checkpoint, Tensors
 from fedbeam.checkpoints.comparison import newly_non_finite
-from fedbeam.checkpoints.wire import Buffer
 from fedbeam.engine import v1
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.screening import Screen, checksum
+from fedbeam.engine.screening import Screen, Upload, checksum
 from fedbeam.engine.seeds import Seed
 from fedbeam.engine.sums import Sums
 from fedbeam.errors import CheckpointError, GraphError
 
-Uploads = Callable[[], Iterable[Buffer | None]]
-"""Reads a shard's uploads in order, as often as it is called. `None` is one too large to read."""
+Uploads = Callable[[], Iterable[Upload]]
+"""Reads a shard's uploads in order, as often as it is called."""
 
 _UPLOADS_BETWEEN_LOOKS = 64
 
@@ -48,6 +47,7 @@ class Folding:
     def __init__(self, plan: Plan, aggregation: Aggregation, seed: Seed) -> None:
         self._plan, self._aggregation, self._seed = plan, aggregation, seed
         self._screen = Screen(aggregation)
+        self.room = self._screen.room
 
     def fold(self, uploads: Uploads, barred: Mapping[int, str] | None = None) -> Folded:
         """The result is that of the good uploads alone, bit for bit.
@@ -64,14 +64,14 @@ class Folding:
                 barred, careful = barred | dict(spoiled.found), True
 
     @contextlib.contextmanager
-    def examiner(self) -> Iterator[Callable[[Buffer | None], tuple[Checkpoint, Tensors]]]:
+    def examiner(self) -> Iterator[Callable[[Upload], tuple[Checkpoint, Tensors]]]:
         """Yields a function that makes every check on one upload, and raises CheckpointError.
 
         It returns the update, and what the graph's accumulators hold with that update alone.
         """
         with self._graph_shard() as alone:
 
-            def examine(upload: Buffer | None) -> tuple[Checkpoint, Tensors]:
+            def examine(upload: Upload) -> tuple[Checkpoint, Tensors]:
                 update = self._screen.open(upload)
                 self._screen.check_values(update)
                 for name in self._aggregation.inputs:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint
+from fedbeam.checkpoints.alignment import LARGE_BYTES, aligned_copy
 from fedbeam.engine.aggregation import Term
 
-# Below this size a NumPy call costs more than a copy does, so such tensors are added together.
-_SMALL_BYTES = 64 << 10
+# Small tensors are joined, up to this size, and added in one call.
 _POOL_BYTES = 512 << 10
 _OPERATIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
@@ -56,7 +56,8 @@ class _Pool:
         self._weight = first.weight and (first.weight,)
         self._operation = _OPERATIONS[first.kind]
         self._modulus = first.secure.modulus if first.secure else None
-        self.total = np.concatenate([_start(term).ravel() for term in terms])
+        starts = [_start(term).reshape(-1) for term in terms]
+        self.total = aligned_copy(np.concatenate(starts) if terms[1:] else starts[0])
         self.sums_floats = first.kind == "sum" and self.total.dtype.kind in "fc"
         # An integer sum wraps by a multiple of its range, which even a rough sum beside it shows.
         self._rough: np.ndarray | None = None
@@ -97,7 +98,7 @@ def _group(terms: Iterable[Term]) -> Iterator[list[Term]]:
     sizes: collections.Counter[tuple] = collections.Counter()
     for term in terms:
         size = (term.source.size or 0) * term.source.dtype.itemsize
-        if size >= _SMALL_BYTES:
+        if size >= LARGE_BYTES:
             yield [term]
             continue
         key = (

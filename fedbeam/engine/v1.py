@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint, Tensors
+from fedbeam.checkpoints.alignment import aligned_copy
 from fedbeam.engine import v1_steps
 from fedbeam.engine.graphs.select import Slices, build_slices
 from fedbeam.engine.plan import Plan, Role
@@ -52,9 +53,10 @@ class Shard(_Role):
         self._session.run([self._phase.phase_init_op])
 
     def add(self, update: Checkpoint) -> None:
-        # Fed in place of the restore op, so that TensorFlow never parses an upload.
+        # Fed in place of the restore op, so that TensorFlow never parses an upload. Copied,
+        # as a variable may keep what it is fed, and the next upload is read into the same memory.
         feeds = {
-            restore.output: update.tensor(restore.spec.name)[*restore.box, ...]
+            restore.output: aligned_copy(update.tensor(restore.spec.name)[*restore.box, ...])
             for restore in self._plan.update_restores
         }
         before, restore, after, accumulate = v1_steps.accumulate_ops(self._phase)

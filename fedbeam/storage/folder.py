@@ -4,8 +4,8 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import fsspec
 
@@ -18,6 +18,14 @@ Listing = dict[str, int | None]
 _MAX_REQUESTS = 64
 _DELETES_AT_A_TIME = 10_000
 _VERSION_FIELDS = ("size", "generation", "ETag", "mtime", "created")
+
+
+class Room(Protocol):
+    @property
+    def parts(self) -> list[memoryview]: ...
+
+
+AnyRoom = TypeVar("AnyRoom", bound=Room)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +87,12 @@ class Folder:
             yield from read_ahead(files, limit, lambda path, most: pool.submit(read, path, most))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def read_each_into(
+        self, files: Listing, limit: int, room: Callable[[int], AnyRoom | None]
+    ) -> Iterator[bytes | memoryview | AnyRoom | None]:
+        """Like `read_each`, but a backend may fill and yield the `room` for a file's size."""
+        return self.read_each(files, limit)
 
     @retried
     def write(

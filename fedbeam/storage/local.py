@@ -5,15 +5,13 @@ import dataclasses
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from fedbeam.storage.folder import Folder, Listing
+from fedbeam.storage.folder import AnyRoom, Folder, Listing
 from fedbeam.storage.retries import retried
-
-_FIRST_BUFFER_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,24 +27,29 @@ class LocalFolder(Folder):
         return LocalFileSystem()  # The options are for whatever other storage the command uses.
 
     def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
-        # One buffer for all files stays in the processor's cache, and costs no page faults.
-        buffer = _buffer(min(_FIRST_BUFFER_BYTES, limit + 1))
-        for path in files:
-            size = self._read_into(path, buffer)
-            while len(buffer) <= size <= limit:
-                buffer = _buffer(min(size + size // 16 + 1, limit + 1))
-                size = self._read_into(path, buffer)
-            yield buffer[:size] if size <= limit else None
+        buffer = _Buffer()
+        return (self._read_into(path, limit, buffer, lambda size: None) for path in files)
+
+    def read_each_into(
+        self, files: Listing, limit: int, room: Callable[[int], AnyRoom | None]
+    ) -> Iterator[bytes | memoryview | AnyRoom | None]:
+        buffer = _Buffer()
+        return (self._read_into(path, limit, buffer, room) for path in files)
 
     @retried
-    def _read_into(self, path: str, buffer: memoryview) -> int:
-        """Returns the file's size, which is at least the buffer's if it did not fit."""
+    def _read_into(
+        self, path: str, limit: int, buffer: "_Buffer", room: Callable[[int], AnyRoom | None]
+    ) -> memoryview | AnyRoom | None:
         file = os.open(f"{self.url}/{path}", os.O_RDONLY)
         try:
-            size = 0
-            while count := os.readv(file, [buffer[size:]]):
-                size += count
-            return size if size < len(buffer) else max(size, os.fstat(file).st_size)
+            if (size := os.lseek(file, 0, os.SEEK_END)) > limit:
+                return None
+            if (found := room(size)) is not None and os.preadv(file, found.parts, 0) == size:
+                return found
+            content, done = buffer.take(size), 0
+            while done < size and (count := os.preadv(file, [content[done:]], done)):
+                done += count
+            return content[:done]
         finally:
             os.close(file)
 
@@ -122,10 +125,18 @@ class LocalFolder(Folder):
         return self.private is not None and f"{folder}/".startswith(f"{self.private}/")
 
 
-def _buffer(size: int) -> memoryview:
-    import numpy as np  # It asks for huge pages, and does not fill them first.
+class _Buffer:
+    """One for all files stays in the processor's cache, and costs no page faults."""
 
-    return np.empty(size, np.uint8).data
+    def __init__(self) -> None:
+        self._memory = memoryview(b"")
+
+    def take(self, size: int) -> memoryview:
+        if size > len(self._memory):
+            import numpy as np  # It asks for huge pages, and does not fill them first.
+
+            self._memory = np.empty(size + size // 16, np.uint8).data
+        return self._memory[:size]
 
 
 def _walk(folder: str, prefix: str, above: set[str]) -> list[str]:

@@ -109,7 +109,7 @@ def test_a_crash_at_any_point_of_init_leaves_a_run_or_room_for_one(tmp_path):
 def test_a_storage_error_never_counts_against_a_client(tmp_path, monkeypatch):
     MOMENTUM.upload(MOMENTUM.init(tmp_path), 1)
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="client-0"):
-        patch.setattr("os.readv", lambda *_: (_ for _ in ()).throw(OSError("bad sector")))
+        patch.setattr("os.preadv", lambda *_: (_ for _ in ()).throw(OSError("bad sector")))
         fedbeam.run_round(tmp_path)
 
     assert fedbeam.run_round(tmp_path).accepted == 5

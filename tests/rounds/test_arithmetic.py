@@ -198,3 +198,39 @@ def test_too_few_good_uploads_change_nothing(tmp_path):
 
     assert snapshot(tmp_path) == before
     assert run.upload({"d": 1}).round().accepted == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_large_uploads_that_are_read_into_aligned_memory_add_up_and_are_checked(kind, tmp_path):
+    zeros = {"a": np.zeros(70_001, "f4"), "b": np.zeros(40_003, "f8"), "c": np.zeros(3, "f4")}
+    zeros |= {"m": np.zeros((), "i8"), "n": np.zeros((), "i8")}
+    generator = np.random.default_rng(0)
+    # Two of these layouts have the same length.
+    counts = [(1, 1), (1, 300), (300, 1)] * 6
+    updates = [
+        {name: generator.normal(size=zero.shape).astype(zero.dtype) for name, zero in zeros.items()}
+        | {"m": np.int64(m), "n": np.int64(n)}
+        for m, n in counts
+    ]
+    run = sum_run(tmp_path, kind, zeros).upload({f"{n:02d}": u for n, u in enumerate(updates)})
+    sound = run.encode(updates[0])
+    run.upload({"flipped": sound[:300_000] + b"?" + sound[300_001:], "zeros": bytes(len(sound))})
+
+    result = run.round()
+
+    assert result.rejected.keys() == {"flipped", "zeros"}
+    assert "update/b" in result.rejected["flipped"]
+    assert result.metrics == {f"server/{n}": sum(u[n] for u in updates).tolist() for n in zeros}
+    assert fedbeam.fork(tmp_path, tmp_path.with_suffix(".fork"), 1, ["00"]).redone.accepted == 17
+
+
+def test_a_graph_may_keep_an_update_while_the_next_is_read(tmp_path):
+    def keep_the_first(kept, value):
+        return tf.cond(tf.equal(kept[0], 0), lambda: value, lambda: kept)
+
+    zeros = {"x": np.zeros(100_000, "f4")}
+    run = SmallRun(tmp_path, v1_plan(zeros, keep_the_first), zeros)
+
+    result = run.upload({"a": 0, "b": 0, "c": 0, "d": 4, "e": 5}).round()
+
+    assert set(result.metrics["server/x"]) == {4}

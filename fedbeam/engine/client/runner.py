@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
+from fedbeam.checkpoints.alignment import aligned_copy
 from fedbeam.engine.client import ops
 from fedbeam.engine.client.files import plain_restores, plain_save
 from fedbeam.engine.client.reuse import for_many_clients
@@ -22,7 +23,6 @@ from fedbeam.errors import GraphError, PlanError
 from fedbeam.protos import plan_pb2
 from fedbeam.protos.graphs_pb2 import GraphDef
 
-_ALIGNMENT = 64
 _LONGEST_CAUSE = 300
 
 Examples = Callable[[str], Sequence[bytes]]
@@ -149,18 +149,7 @@ def _collections(graph: Graph) -> list[str]:
 
 def _decode(client_init: bytes) -> Tensors:
     tensors = checkpoints.decode(client_init) if client_init else {}
-    return {name: _aligned(tensor) for name, tensor in tensors.items()}
-
-
-def _aligned(tensor: np.ndarray) -> np.ndarray:
-    """TensorFlow would copy any other array each time it is fed."""
-    if tensor.dtype.hasobject:
-        return tensor
-    memory = np.empty(tensor.nbytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    copy = memory[start : start + tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
-    copy[...] = tensor
-    return copy
+    return {name: aligned_copy(tensor) for name, tensor in tensors.items()}
 
 
 def _as_array(tensor: Message) -> np.ndarray:
