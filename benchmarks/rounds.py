@@ -22,7 +22,7 @@ MODELS = {
     "medium": ("1 M, 20 tensors", (250, 2500), {"FLARE": 2, "Flower": 5, "graph loop": 8}),
     "deep": ("1 M, 500 tensors", (170, 1200), {}),
     "lopsided": ("2.9 M, 6 tensors", (170, 1200), {}),
-    "large": ("25 M, 20 tensors", (42, 160), {}),
+    "large": ("25 M, 20 tensors", (42, 640), {}),
 }
 
 
@@ -34,7 +34,7 @@ def updates(scratch: pathlib.Path) -> Iterator[Row]:
         files = workload.repeat_uploads(folder / "uploads", counts[1])
         loop = graph_loop(workload.plan)
         # These two are slow, Flower holds every update in memory, and neither has shards to grow.
-        fewer = [max(count // 5, 2) for count in counts]
+        fewer = [count // (20 if model == "large" else 5) for count in counts]
         each = {
             "fedbeam V1": _slope(counts, [workload.time_round(files[:n]) for n in counts]),
             "fedbeam V2": _slope(

@@ -13,7 +13,6 @@ from benchmarks.rounds import peak_memory
 from benchmarks.timing import Row, best, command, duration, seconds, speedup
 from benchmarks.workloads import Workload
 from tests.support.commands import FEDBEAM
-from tests.support.plans import sum_run
 
 
 def growth(scratch: pathlib.Path) -> Iterator[Row]:
@@ -58,13 +57,14 @@ def history(scratch: pathlib.Path) -> Iterator[Row]:
 
 
 def huge(scratch: pathlib.Path) -> Iterator[Row]:
-    """A model of 2.2 GB in 22 tensors. It needs 20 GB of memory."""
-    zeros = {f"w{number}": np.broadcast_to(np.float32(0), (25_000_000,)) for number in range(22)}
-    run = sum_run(scratch / "run", "v2", zeros).upload({"a": 1, "b": 2})
-    began = time.perf_counter()
-    peak = peak_memory(run.folder)
-    figure = f"{duration(time.perf_counter() - began)}, {peak / 1e9:.1f} GB"
-    yield Row("`fedbeam round`, 2 updates of 2.2 GB", figure, "18.6 GB", peak < 18.6e9)
+    """FedAvg on a model of 2.2 GB, in 44 tensors."""
+    for phase in ("v1", "v2"):
+        workload = Workload("huge", phase)
+        files = workload.write_uploads(scratch / "uploads", 2)
+        yield _memory(
+            f"2 updates of 550 M (2.2 GB), {phase.upper()}", workload, scratch / phase, files
+        )
+        shutil.rmtree(scratch / "uploads")
 
 
 def _tenfold(what: str, less: float, more: float) -> Row:

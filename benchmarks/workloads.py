@@ -24,6 +24,7 @@ COMPILED = pathlib.Path(__file__).parents[1] / "build" / "benchmark-plans"
 # The widths of dense layers, from the input on.
 WIDTHS = {
     "large": (1666,) * 10 + (10,),
+    "huge": (5000,) * 23,
     "deep": (63,) * 251,
     "shallow": (63,) * 26,
     "lopsided": (30_011, 97, 7, 3),
@@ -98,9 +99,10 @@ class Workload:
 
 def _compile(widths: tuple[int, ...], phase: str) -> bytes:
     from benchmarks.simulation import fed_avg, preprocessing
+    from fedbeam.compiler import compile_next
 
-    plan, _ = fedbeam.compile_plan(
-        fed_avg(widths), phase=phase, preprocess=preprocessing(widths), tflite=False
+    plan = compile_next(
+        fed_avg(widths).next, phase=phase, preprocess=preprocessing(widths), tflite=False
     )
     return plan.SerializeToString()
 

@@ -60,6 +60,7 @@ def step(attempt: Attempt, partials: Sequence[Partial]) -> Stepped:
         for position in {position for position, _ in guilty}:
             partials[position] = fold_shard(attempt, partials[position].shard, barred[position])
     moved = server.check_step(state.savepoint, savepoint, metrics)
+    del state  # It may be gigabytes.
     outputs = state_files(server.prepare(plan, savepoint, seed.derive("prepare")))
     return Stepped({**outputs, paths.METRICS: encode_metrics(metrics)}, partials, moved)
 

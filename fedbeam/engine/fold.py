@@ -138,7 +138,9 @@ class Folding:
         if not wanted or self._aggregation.graph_reason is None:
             yield None
             return
-        with self._plan.runner("shard").session(self._seed) as session:
+        with self._plan.runner("shard").session(
+            self._seed, self._aggregation.update_bytes
+        ) as session:
             shard = v1.Shard(self._plan, session)
             shard.start()
             yield shard

@@ -3,6 +3,7 @@ files that the next round's clients start from."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -36,7 +37,7 @@ def prepare(plan: Plan, savepoint: bytes, seed: Seed) -> State:
         if plan.phase == "v2":
             client_init, intermediate = v2.prepare(plan, savepoint, seed)
             return State(savepoint, client_init, intermediate=intermediate)
-        with plan.runner("prepare").session(seed) as session:
+        with plan.runner("prepare").session(seed, len(savepoint)) as session:
             server = v1.Server(plan, session)
             return State(savepoint, server.start(savepoint), server.slices())
 
@@ -50,22 +51,15 @@ def step(
     seed: Seed,
 ) -> tuple[bytes, Tensors]:
     """Merges the partials of `count` updates in order. Returns the savepoint and the metrics."""
-    merge = _Merge(aggregation)
+    size = max(aggregation.update_bytes, len(state.savepoint))
     with _graph_failures():
         if plan.phase == "v2":
-            for partial in partials:
-                merge.add(partial)
-            merge.check()
-            aggregate = intrinsics.finish(plan.v2.aggregations, merge.sums.totals(), count)
-            return v2.result(plan, state.intermediate, checkpoints.encode(aggregate), seed)
-        with plan.runner("server").session(seed) as session:
+            aggregate = functools.partial(_aggregate_v2, plan, aggregation, partials, count)
+            return v2.result(plan, state.intermediate, aggregate, seed, size)
+        with plan.runner("server").session(seed, size) as session:
             server = v1.Server(plan, session)
             server.start(state.savepoint)
-            start = server.read(aggregation.merge_accumulators)
-            for partial in partials:
-                # The graph does the merge. Our own sums beside it only show whether it overflows.
-                server.merge(_keep_modular_sums_in_range(aggregation, partial, merge.add(partial)))
-            merge.check(newly_non_finite(start, server.read(aggregation.merge_accumulators)))
+            _merge_v1(server, aggregation, partials)
             return server.apply()
 
 
@@ -84,6 +78,24 @@ def check_step(old: bytes, new: bytes, metrics: Tensors) -> float | None:
             "out and run the round again with --exclude, or use a plan that clips updates."
         )
     return distance(before, after)
+
+
+def _aggregate_v2(
+    plan: Plan, aggregation: Aggregation, partials: Iterable[bytes], count: int
+) -> bytes:
+    merge = _Merge(aggregation)
+    for partial in partials:
+        merge.add(partial)
+    merge.check()
+    return checkpoints.encode(intrinsics.finish(plan.v2.aggregations, merge.sums.totals(), count))
+
+
+def _merge_v1(server: v1.Server, aggregation: Aggregation, partials: Iterable[bytes]) -> None:
+    """The graph does the merge. Our own sums beside it only show whether it overflows."""
+    merge, start = _Merge(aggregation), server.read(aggregation.merge_accumulators)
+    for partial in partials:
+        server.merge(_keep_modular_sums_in_range(aggregation, partial, merge.add(partial)))
+    merge.check(newly_non_finite(start, server.read(aggregation.merge_accumulators)))
 
 
 class _Merge:

@@ -67,7 +67,7 @@ class Session:
         state, self._over = self._state, True
         if self._plan.phase == "v2":
             return v2.result(
-                self._plan, state.intermediate, aggregate, self._seed.derive("server")
+                self._plan, state.intermediate, lambda: aggregate, self._seed.derive("server")
             )[0]
         self._v1.merge(aggregate)
         return self._v1.apply()[0]

@@ -34,16 +34,16 @@ class _Role:
             self._session.run([op], feeds)
 
     def _restore(self, op: pb.CheckpointOp, content: bytes) -> None:
-        path = self._session.path("restored", content)
+        path = self._session.files.path("restored", content)
         self._run_each(v1_steps.restore_ops(op), {op.saver_def.filename_tensor_name: path})
 
     def _save(self, op: pb.CheckpointOp) -> bytes | None:
         feeds = {
-            op.saver_def.filename_tensor_name: self._session.path("saved"),
+            op.saver_def.filename_tensor_name: self._session.files.path("saved"),
             op.session_token_tensor_name: _SESSION_TOKEN,
         }
         self._run_each(v1_steps.save_ops(op), feeds)
-        return self._session.take_file("saved")
+        return self._session.files.take("saved")
 
 
 class Shard(_Role):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import re
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from fedbeam.checkpoints.alignment import aligned_copy
 from fedbeam.engine.client import ops
 from fedbeam.engine.client.files import plain_restores, plain_save
 from fedbeam.engine.client.reuse import for_many_clients
+from fedbeam.engine.graphs.files import MemoryFiles
 from fedbeam.engine.graphs.graph import Graph, constant_value
 from fedbeam.engine.graphs.runtime import GraphSession
 from fedbeam.engine.tensorflow import tf
@@ -80,7 +80,7 @@ class ClientRunner:
             with ops.serving(datasets) as token, _explained():
                 feeds = {self._token: token, **self._constants, **self._files(session, client_init)}
                 values = session.run(self._targets, feeds, fetches)
-            written = None if self._saved else session.take_file("update")
+            written = None if self._saved else session.files.take("update")
         plain = dict(zip(self._saved, values, strict=False))
         secure = dict(zip(self._secure, values[len(plain) :], strict=True))
         return Update(checkpoints.decode(written) if written else plain, secure)
@@ -88,9 +88,9 @@ class ClientRunner:
     def _files(self, session: GraphSession, client_init: bytes | None) -> dict[str, object]:
         feeds: dict[str, object] = {}
         if not self._saved:
-            feeds[self._router.output_filepath_tensor_name] = session.path("update")
+            feeds[self._router.output_filepath_tensor_name] = session.files.path("update")
         if self._restores is None:
-            feeds[self._router.input_filepath_tensor_name] = session.path("init", client_init)
+            feeds[self._router.input_filepath_tensor_name] = session.files.path("init", client_init)
         elif self._restores:
             tensors = self._decode(client_init or b"")
             for restore in self._restores:
@@ -108,12 +108,12 @@ class ClientRunner:
         try:
             session = self._idle.pop()
         except IndexError:
-            session = GraphSession(self._definition, f"ram://client-{secrets.token_hex(8)}", ())
+            session = GraphSession(self._definition, MemoryFiles())
         try:
             yield session
         finally:
             if self._reusable:
-                session.delete_files()
+                session.files.clear()
                 self._idle.append(session)
             else:
                 session.close()
@@ -131,7 +131,7 @@ def _dataset(
         raise PlanError("The plan uses federated select. Give its client a source of slices.")
     wanted = plan_pb2.SlicesSelector.FromString(selector.criteria.value)
     paths = {
-        key: session.path(
+        key: session.files.path(
             f"slice-{wanted.served_at_id.encode().hex()}-{key}", slices(wanted.served_at_id, key)
         )
         for key in set(wanted.keys)

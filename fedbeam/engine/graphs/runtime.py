@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-import secrets
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedbeam.engine.graphs.files import DiskFiles, MemoryFiles
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
 from fedbeam.engine.graphs.op_registry import op_definition
@@ -25,6 +25,7 @@ _RESETTABLE_OPS = CALL_OPS | {
     *("AssignSubVariableOp", "VarIsInitializedOp", "VariableShape"),
     *("Save", "SaveSlices", "Restore", "RestoreV2", "Assert", "If", "While"),
 }
+_MOST_BYTES_IN_MEMORY = 32 << 20
 _RESET = "fedbeam/reset"
 _READ = "fedbeam/read/"
 
@@ -54,43 +55,45 @@ class GraphRunner:
         return _READ + node_name(variable) if node_name(variable) in self._variables else variable
 
     @contextlib.contextmanager
-    def session(self, seed: Seed) -> Iterator["GraphSession"]:
-        """A session in which nothing has run, as far as the graph can tell."""
-        session = None
+    def session(self, seed: Seed, file_bytes: int = 0) -> Iterator["GraphSession"]:
+        """A session in which nothing has run, as far as the graph can tell.
+
+        `file_bytes` is about how large its files will be.
+        """
+        on_disk = file_bytes > _MOST_BYTES_IN_MEMORY
+        session, reusable = None, self._reusable and not on_disk
         with contextlib.suppress(IndexError):
-            session = self._idle.pop()
-        session = session or self._open(seed)
+            session = self._idle.pop() if reusable else None
+        session = session or self._open(seed, DiskFiles() if on_disk else MemoryFiles())
         try:
             yield session
-            if self._reusable:
+            if reusable:
                 session.run([_RESET])
         except BaseException:
             session.close()
             raise
-        if self._reusable:
-            session.delete_files()
+        if reusable:
+            session.files.clear()
             self._idle.append(session)
         else:
             session.close()
 
-    def _open(self, seed: Seed) -> "GraphSession":
-        # Files in memory leave nothing behind after a kill.
-        folder = f"ram://fedbeam-{secrets.token_hex(8)}"
+    def _open(self, seed: Seed, files: MemoryFiles) -> "GraphSession":
         definition = GraphDef()
         definition.CopyFrom(self._definition)
-        served_at_ids = replace_serve_slices(definition, folder) if self._selects else []
+        served_at_ids = replace_serve_slices(definition, files.folder) if self._selects else []
         if self.noise.secret and not self.noise.unseedable:
             seed_random_ops(definition, seed)
-        return GraphSession(definition, folder, served_at_ids)
+        return GraphSession(definition, files, served_at_ids)
 
 
 class GraphSession:
-    """A TensorFlow session, with a folder in memory for the files that it reads and writes."""
+    """A TensorFlow session, with a folder for the files that it reads and writes."""
 
-    def __init__(self, definition: GraphDef, folder: str, served_at_ids: Sequence[str]) -> None:
-        self.served_at_ids = served_at_ids
-        self._folder = folder
-        self._files = set(served_at_ids)
+    def __init__(self, definition: GraphDef, files: MemoryFiles, served_at_ids: Sequence[str] = ()):
+        self.files, self.served_at_ids = files, served_at_ids
+        for name in served_at_ids:
+            files.path(name)  # So that they are cleared too.
         self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[np.ndarray]]] = {}
         with tf.Graph().as_default() as graph:
             try:
@@ -104,9 +107,7 @@ class GraphSession:
                 ) from None
         self._session = tf.compat.v1.Session(graph=graph, config=_config())
         # Also at exit, before TensorFlow's own finalizers would find its modules gone.
-        self.close = weakref.finalize(
-            self, _close, self._session, self._callables, folder, self._files
-        )
+        self.close = weakref.finalize(self, _close, self._session, self._callables, files)
 
     def run(
         self,
@@ -128,29 +129,6 @@ class GraphSession:
         except UnicodeDecodeError as error:  # TensorFlow cannot raise an error that quotes bytes.
             raise _failure("an error", error.object.decode(errors="backslashreplace")) from None
 
-    def path(self, name: str, content: bytes | None = None) -> str:
-        """Where the graph finds the file `name`, which is written first if it has content."""
-        self._files.add(name)
-        path = f"{self._folder}/{name}"
-        if content is not None:
-            _delete(path)  # Writing to a file in memory appends.
-            with tf.io.gfile.GFile(path, "wb") as file:
-                file.write(content)
-        return path
-
-    def take_file(self, name: str) -> bytes | None:
-        """Reads and deletes a file, if the graph wrote it."""
-        path = self.path(name)
-        if not tf.io.gfile.exists(path):
-            return None
-        with tf.io.gfile.GFile(path, "rb") as file:
-            content = file.read()
-        _delete(path)
-        return content
-
-    def delete_files(self) -> None:
-        _delete(*(f"{self._folder}/{name}" for name in self._files))
-
     def _compile(
         self, targets: Sequence[str], feeds: Sequence[str], fetches: Sequence[str]
     ) -> Callable[..., list[np.ndarray]]:
@@ -167,16 +145,10 @@ class GraphSession:
         )
 
 
-def _close(session: Any, callables: dict, folder: str, files: set[str]) -> None:
-    _delete(*(f"{folder}/{name}" for name in files))
+def _close(session: Any, callables: dict, files: MemoryFiles) -> None:
+    files.clear()
     callables.clear()
     session.close()
-
-
-def _delete(*paths: str) -> None:
-    for path in paths:
-        with contextlib.suppress(tf.errors.NotFoundError):
-            tf.io.gfile.remove(path)
 
 
 def _prepare(graph: Graph, nodes: list[NodeDef], roots: Sequence[str]) -> GraphDef:

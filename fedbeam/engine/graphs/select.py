@@ -36,7 +36,7 @@ def build_slices(session: "GraphSession") -> Slices:
     """Call it once the client init has been saved."""
     slices = {}
     for served_at in session.served_at_ids:
-        if (saved := session.take_file(served_at)) is not None:
+        if (saved := session.files.take(served_at)) is not None:
             inputs = checkpoints.decode(saved)
             slices[served_at] = _build(session, [inputs[str(i)] for i in range(len(inputs))])
     return slices
@@ -51,8 +51,8 @@ def _build(session: "GraphSession", inputs: list) -> list[bytes]:
     for key in range(max_key + 1):
         session.run([initialize])
         feeds = {**dict(zip(value_names, values, strict=True)), key_name: max_key.dtype.type(key)}
-        session.run([target], {**feeds, file_name: session.path("slice")})
-        slices.append(session.take_file("slice") or b"")
+        session.run([target], {**feeds, file_name: session.files.path("slice")})
+        slices.append(session.files.take("slice") or b"")
     return slices
 
 
