@@ -51,7 +51,7 @@ def test_the_examples_run(name, tmp_path):
 def test_every_command_parses(page):
     """Also those that need a bucket or a fleet, and so cannot run here."""
     text = "".join(block for language, block in examples(page) if language == "sh")
-    for line in re.findall(r"^fedbeam (.*)", text.replace("\\\n", ""), re.MULTILINE):
+    for line in re.findall(r"^fedbeam ([^>\n]*)", text.replace("\\\n", ""), re.MULTILINE):
         arguments, others = build_parser().parse_known_args(shlex.split(line, comments=True))
         assert "beam_options" in arguments or not others, line
         parse_options(others)
