@@ -44,7 +44,7 @@ if __name__ == "__main__":
         (folder / f"seed-{number}").write_bytes(seed)
     limits = ["-timeout=20", "-rss_limit_mb=0", "-max_len=2000"]
     atheris.Setup([*sys.argv, *limits, f"-artifact_prefix={folder}/", str(folder)], read)
-    # A large allocation then raises MemoryError, which the fuzzer reports.
-    most = psutil.Process().memory_info().data + (128 << 20)
+    # A large allocation then raises MemoryError. The fuzzing process itself grows as it runs.
+    most = psutil.Process().memory_info().data + (512 << 20)
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     atheris.Fuzz()
