@@ -42,9 +42,7 @@ class Watcher:
             raise UsageError(
                 f"The goal {goal} is below the run's --min-clients. Give {least} or more."
             )
-        launcher = Launcher(options)
-        launcher.require_runnable()
-        launcher.require_reachable(run.folder)
+        Launcher(options).require_runnable(run.folder)
         self.run, self.goal = run, goal
         self._deadline, self._options, self._clock = deadline, options, clock
         self._seen: dict[str, tuple] = {}
