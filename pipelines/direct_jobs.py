@@ -18,7 +18,7 @@ _WORKERS_BYTES = 4 << 30
 _SAMPLING_MILLISECONDS = 4
 
 
-def run(job: beam.PTransform, name: str, options: PipelineOptions, workers: int) -> None:
+def run(job: beam.PTransform, options: PipelineOptions, workers: int) -> None:
     """Uses that many threads, unless the options say otherwise."""
     direct = options.view_as(DirectOptions)
     flagged = any("--direct_num_workers" in flag for flag in direct._flags or ())
@@ -27,7 +27,8 @@ def run(job: beam.PTransform, name: str, options: PipelineOptions, workers: int)
     _shorten_sampling()
     # By name, the DirectRunner would first try to download Prism.
     pipeline = beam.Pipeline(FnApiRunner(), options)
-    _ = pipeline | name >> job
+    # Beam keeps the counters of each step name for good, so no name may hold a round's number.
+    _ = pipeline | job
     pipeline.run().wait_until_finish()
 
 

@@ -76,7 +76,7 @@ class Launcher:
                 return
             options = parse_options(self._options)
             if self.is_direct:
-                direct_jobs.run(job, name, options, workers)
+                direct_jobs.run(job, options, workers)
                 return
             self.require_reachable(*JobContents.of(job).folders)
             if self._kind == "dask":

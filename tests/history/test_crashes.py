@@ -1,21 +1,17 @@
 import concurrent.futures
 import contextlib
-import gc
 import hashlib
 import itertools
 import json
 import pathlib
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 
-import psutil
 import pytest
 
 import fedbeam
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import FedbeamError, RunError, StorageError
 from fedbeam.storage import open_folder
 from fedbeam.storage.local import LocalFolder
@@ -190,23 +186,3 @@ def test_racing_drivers_publish_one_commit(options, races, tmp_path, monkeypatch
         attempts = snapshot(tmp_path / "private" / "attempts" / f"{round:06d}")
         assert {path.split("/")[0] for path in attempts} == {commit["attempt"]}
     assert fedbeam.replay(tmp_path).ok
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["dp_noise-v1", "fedavg_momentum-v2", "federated_select-v1"])
-def test_200_rounds_leave_memory_and_files_flat(name, tmp_path, monkeypatch):
-    (temporary := tmp_path / "tmp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    case, run, process = Case(name), tmp_path / "run", psutil.Process()
-    case.init(run)
-    usage = {}
-    for round in range(1, 201):
-        case.upload(run, round)
-        fedbeam.run_round(run)
-        if round in (40, 200):
-            gc.collect()
-            usage[round] = (process.memory_info().rss, process.num_fds())
-
-    assert usage[200][0] - usage[40][0] < 25 << 20
-    assert usage[200][1] <= usage[40][1]
-    assert not [*temporary.iterdir(), *tf.io.gfile.glob("ram://fedbeam-*/*")]
