@@ -1,6 +1,7 @@
 """Folds one shard: uploads in storage to a partial in storage."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 
 from fedbeam.engine import overflow
@@ -30,9 +31,7 @@ class Partial:
 def fold_shard(attempt: Attempt, shard: Shard, barred: Mapping[int, str] | None = None) -> Partial:
     files = attempt.listing(shard.position).uploads
     folding, limit = _folding(attempt, shard)
-    folded = folding.fold(
-        lambda: attempt.uploads.read_each_into(files, limit, folding.room), barred
-    )
+    folded = folding.fold(functools.partial(attempt.uploads.open_each, files, limit), barred)
     names = list(files)
     reasons = {names[index]: reason for index, reason in folded.reasons.items()}
     verdicts = records.dump(Verdicts(folded.sizes, folded.checksums, reasons))

@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -41,18 +42,20 @@ class StoredTensor:
 
 
 class Layout:
-    def __init__(self, data: memoryview, blocks: Sequence[table.Block], gaps: Iterable[slice] = ()):
-        """`gaps` are spans of `data` that are no part of the file."""
-        self.blocks = blocks
+    def __init__(self, data: memoryview, blocks: Sequence[table.Block]) -> None:
         try:
             self.tensors = _parse(data, blocks)
         except (DecodeError, UnicodeDecodeError):
             raise malformed("a tensor's description cannot be read") from None
-        self._checked = [slice(block.start, block.stop + 1) for block in blocks]
-        crcs = [slice(block.stop, block.stop + 4) for block in self._checked]
+        self.size = len(data)
+        self.checked = [slice(block.start, block.stop + 1) for block in blocks]
+        """What each block's CRC covers."""
+        self.gathers: dict[tuple[str, ...], Callable[[memoryview], Any]] = {}
+        """The reader's ways to join tensors, which hold for every file of this layout."""
+        crcs = [slice(block.stop, block.stop + 4) for block in self.checked]
         values = [piece.span for tensor in self.tensors.values() for piece in tensor.pieces]
         self._crcs = _picker(crcs, "{}x I")
-        self._frame = _picker(_rest([*crcs, *values, *gaps], len(data)), "{}x {}s")
+        self._frame = _picker(_rest([*crcs, *values], len(data)), "{}x {}s")
         self._frame_bytes = self._frame.unpack_from(data)
         self.frame_size = sum(map(len, self._frame_bytes))
 
@@ -60,11 +63,17 @@ class Layout:
         """Whether a file of the same length has this layout too."""
         return self._frame.unpack_from(data) == self._frame_bytes
 
-    def verify(self, data: memoryview) -> int:
-        """Checks every block's CRC, and returns a checksum of them all."""
+    def verify(self, data: memoryview, crcs: Sequence[int] = ()) -> int:
+        """Checks every block's CRC, and returns a checksum of them all.
+
+        `crcs` are those of the blocks as they were read, where `data` lacks some of their bytes.
+        """
+        crcs = crcs or [table.crc32c(data[block]) for block in self.checked]
         checksum = 0
-        for block, stored in zip(self._checked, self._crcs.unpack_from(data), strict=True):
-            if table.mask(table.crc32c(data[block])) != stored:
+        for block, crc, stored in zip(
+            self.checked, crcs, self._crcs.unpack_from(data), strict=True
+        ):
+            if table.mask(crc) != stored:
                 raise CheckpointError(f"damaged checkpoint: {self._describe(block)} fails its CRC")
             checksum = (checksum * 0x01000193 + stored) & 0xFFFFFFFF
         return checksum

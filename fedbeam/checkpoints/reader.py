@@ -7,25 +7,20 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from fedbeam.checkpoints import envelopes, table
-from fedbeam.checkpoints.alignment import Staggered, aligned_bytes, room_for, stagger
 from fedbeam.checkpoints.layout import Layout, Piece, StoredTensor
 from fedbeam.checkpoints.specs import RAW_DTYPES, VALUE_FIELD_NUMBERS, TensorSpec
 from fedbeam.checkpoints.wire import Buffer, malformed, read_fields, read_varint, read_varints
 from fedbeam.errors import CheckpointError
 
 _MAX_KEPT_LAYOUTS = 32
-_STAGGERED_BYTES = 256 << 10
 _KEPT_BYTES_PER_TENSOR = 1024
-
-_Gather = Callable[[memoryview], np.ndarray]
-_Gathers = dict[tuple[str, ...], _Gather]
 
 
 class Checkpoint:
     """A checkpoint whose CRCs hold. Its float tensors are views of the bytes it was read from."""
 
-    def __init__(self, data: memoryview, layout: Layout, gathers: _Gathers, checksum: int) -> None:
-        self._data, self._layout, self._gathers = data, layout, gathers
+    def __init__(self, data: memoryview, layout: Layout, checksum: int) -> None:
+        self._data, self._layout = data, layout
         self.checksum = checksum
 
     @property
@@ -37,8 +32,9 @@ class Checkpoint:
 
     def flat(self, names: tuple[str, ...]) -> np.ndarray:
         """Tensors of one dtype, end to end in one vector."""
-        if (gather := self._gathers.get(names)) is None:
-            gather = self._gathers[names] = _gather([self._layout.tensors[n] for n in names])
+        layout = self._layout
+        if (gather := layout.gathers.get(names)) is None:
+            gather = layout.gathers[names] = _gather([layout.tensors[name] for name in names])
         return gather(self._data)
 
 
@@ -47,42 +43,26 @@ class CheckpointReader:
 
     def __init__(self, required: Iterable[TensorSpec] = (), limit: int = envelopes.NO_LIMIT):
         self._required, self._limit = tuple(required), limit
-        self._kept: dict[int, list[tuple[Layout, _Gathers]]] = {}
+        self._kept: dict[int, list[Layout]] = {}
         self._kept_count = 0
-        self._rooms: dict[int, tuple[Staggered, _Gathers]] = {}
-        self._memory, self._wants_rooms = memoryview(b""), False
 
-    def room(self, size: int) -> Staggered | None:
-        """Where a file of this size is best read into, if we know. All rooms share their memory."""
-        self._wants_rooms = True
-        return self._rooms[size][0] if size in self._rooms else None
-
-    def open(self, stored: Buffer | Staggered) -> Checkpoint:
-        if isinstance(stored, Staggered):
-            data, layout = stored.data, stored.layout
-            if layout.fits(data):
-                return Checkpoint(data, layout, self._rooms[len(stored)][1], layout.verify(data))
-            stored = bytes(stored)
+    def open(self, stored: Buffer) -> Checkpoint:
         if len(stored) > self._limit:
             raise CheckpointError(f"too large: the file has more than {self._limit:,} bytes")
         plain = envelopes.gunzip(stored, self._limit)
         data = memoryview(plain)
-        for layout, gathers in self._kept.get(len(data), ()):
-            if layout.fits(data):
-                checkpoint = Checkpoint(data, layout, gathers, layout.verify(data))
-                if self._wants_rooms and len(data) > _STAGGERED_BYTES and plain is stored:
-                    self._make_room(data, layout)  # A layout that came twice will come again.
-                break
-        else:
-            checkpoint = self._parse(data)
+        layout = self.known_layout(data)
+        checkpoint = Checkpoint(data, layout, layout.verify(data)) if layout else self._parse(data)
         if plain is not stored:
             checkpoint.checksum = table.crc32c(stored)
         return checkpoint
 
-    def _make_room(self, data: memoryview, layout: Layout) -> None:
-        self._memory = self._memory or aligned_bytes(room_for(len(data) + len(data) // 16)).data
-        if len(data) not in self._rooms and room_for(len(data)) <= len(self._memory):
-            self._rooms[len(data)] = (stagger(data, layout, self._memory), {})
+    def known_layout(self, data: memoryview) -> Layout | None:
+        """That of a file which was opened before, and differs from this one in its values alone."""
+        for layout in self._kept.get(len(data), ()):
+            if layout.fits(data):
+                return layout
+        return None
 
     def _parse(self, data: memoryview) -> Checkpoint:
         envelopes.require_table(data)
@@ -94,8 +74,7 @@ class CheckpointReader:
             layout = Layout(data, blocks)
         except CheckpointError as error:
             raise envelopes.explain(data, error) from None
-        gathers: _Gathers = {}
-        checkpoint = Checkpoint(data, layout, gathers, layout.verify(data))
+        checkpoint = Checkpoint(data, layout, layout.verify(data))
         for spec in self._required:
             if (found := layout.specs.get(spec.name)) is None:
                 raise CheckpointError(f"{spec.name} is missing")
@@ -105,8 +84,8 @@ class CheckpointReader:
         if layout.frame_size > _KEPT_BYTES_PER_TENSOR * (len(self._required) + 16):
             return checkpoint
         if self._kept_count == _MAX_KEPT_LAYOUTS:
-            self._kept, self._kept_count, self._rooms = {}, 0, {}
-        self._kept.setdefault(len(data), []).append((layout, gathers))
+            self._kept, self._kept_count = {}, 0
+        self._kept.setdefault(len(data), []).append(layout)
         self._kept_count += 1
         return checkpoint
 
@@ -117,7 +96,7 @@ def decode(data: Buffer) -> dict[str, np.ndarray]:
     return {name: checkpoint.tensor(name) for name in checkpoint.specs}
 
 
-def _gather(tensors: list[StoredTensor]) -> _Gather:
+def _gather(tensors: list[StoredTensor]) -> Callable[[memoryview], np.ndarray]:
     """Picks the fastest way to join these tensors, once for all files of a layout."""
     dtype = tensors[0].spec.dtype
     spans = [piece.span for tensor in tensors for piece in tensor.pieces]

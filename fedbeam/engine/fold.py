@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Checkpoint, Tensors
+from fedbeam.checkpoints.bulk import BulkReader, Hollow, OpenFile, TaintedError
 from fedbeam.checkpoints.comparison import newly_non_finite
 from fedbeam.engine import v1
 from fedbeam.engine.aggregation import Aggregation
@@ -17,8 +20,9 @@ from fedbeam.engine.seeds import Seed
 from fedbeam.engine.sums import Sums
 from fedbeam.errors import CheckpointError, GraphError
 
-Uploads = Callable[[], Iterable[Upload]]
-"""Reads a shard's uploads in order, as often as it is called."""
+Uploads = Callable[[Callable[[int], bool] | None], Iterable[Upload | OpenFile]]
+"""Reads a shard's uploads in order, as often as it is called. It may leave open, and unread, those
+whose size passes the test that it is given."""
 
 _UPLOADS_BETWEEN_LOOKS = 64
 
@@ -34,6 +38,14 @@ class Folded:
     overflowed: list[str]
 
 
+class _Care(enum.Enum):
+    """What is known of an upload before any of it is added."""
+
+    TILES = "its size: the other checks end after its large tensors were added"
+    WHOLE = "all but the costly checks, which are made on the sums"
+    VALUES = "everything"
+
+
 class _SpoiledError(Exception):
     """A bad upload got into the accumulators. `found` has it, if we know which."""
 
@@ -47,21 +59,23 @@ class Folding:
     def __init__(self, plan: Plan, aggregation: Aggregation, seed: Seed) -> None:
         self._plan, self._aggregation, self._seed = plan, aggregation, seed
         self._screen = Screen(aggregation)
-        self.room = self._screen.room
 
     def fold(self, uploads: Uploads, barred: Mapping[int, str] | None = None) -> Folded:
         """The result is that of the good uploads alone, bit for bit.
 
-        The costly checks are made on the sums first. Only if those fail is the shard read again,
-        with each upload checked before it is added.
+        The first try counts on good uploads. If a bad one gets into its sums, they are thrown away
+        and the shard is read again with more care.
         """
-        barred, careful = dict(barred or {}), False
+        barred = dict(barred or {})
+        care = _Care.TILES if self._aggregation.graph_reason is None else _Care.WHOLE
         while True:
             try:
                 with np.errstate(all="ignore"):
-                    return self._try_fold(uploads, barred, careful)
+                    return self._try_fold(uploads, barred, care)
+            except TaintedError:
+                care = _Care.WHOLE
             except _SpoiledError as spoiled:
-                barred, careful = barred | dict(spoiled.found), True
+                barred, care = barred | dict(spoiled.found), _Care.VALUES
 
     @contextlib.contextmanager
     def examiner(self) -> Iterator[Callable[[Upload], tuple[Checkpoint, Tensors]]]:
@@ -80,18 +94,19 @@ class Folding:
 
             yield examine
 
-    def _try_fold(self, uploads: Uploads, barred: Mapping[int, str], careful: bool) -> Folded:
+    def _try_fold(self, uploads: Uploads, barred: Mapping[int, str], care: _Care) -> Folded:
         screen, watched = self._screen, self._aggregation.shard_accumulators
         sums = Sums(self._aggregation.terms, self._aggregation.wrap_integers)
+        careful = care is _Care.VALUES
         sizes: list[int | None] = []
         checksums = []
         reasons = {}
         with self._graph_shard() as graph, self._graph_shard(wanted=careful) as alone:
             start = graph.read(watched) if graph else {}
-            for index, upload in enumerate(uploads()):
+            for index, upload in enumerate(self._read(uploads, sums, care)):
                 update = None
                 try:
-                    update = screen.open(upload)
+                    update = upload if isinstance(upload, Hollow) else screen.open(upload)
                     screen.check_values(update)
                     if careful:
                         self._check_closely(update, alone)
@@ -101,6 +116,8 @@ class Folding:
                         graph.add(update)
                     sums.add(update)
                 except CheckpointError as error:
+                    if isinstance(upload, Hollow):
+                        raise TaintedError from None
                     reasons[index] = str(error)
                 except GraphError as error:
                     raise _SpoiledError({index: str(error)} if careful else {}) from None
@@ -116,6 +133,13 @@ class Folding:
                 totals = sums.totals()
                 partial = graph.write_partial(totals) if graph else checkpoints.encode(totals)
         return Folded(partial, sizes, checksums, reasons, [*sums.overflowed(), *diverged])
+
+    def _read(self, uploads: Uploads, sums: Sums, care: _Care) -> Iterable[Any]:
+        """Each upload or, where its bulk has gone into the sums as tiles, its Hollow."""
+        if care is not _Care.TILES or not sums.bulk:
+            return uploads(None)
+        reader = BulkReader(self._screen.reader, sums.bulk)
+        return reader.read(uploads(reader.wants_open), sums.add_tile)
 
     def _check_closely(self, update: Checkpoint, alone: v1.Shard | None) -> Tensors:
         self._screen.check_summands(update)

@@ -3,27 +3,25 @@
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint, CheckpointReader
-from fedbeam.checkpoints.alignment import Staggered
 from fedbeam.checkpoints.table import crc32c
 from fedbeam.checkpoints.wire import Buffer
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.errors import CheckpointError
 
-Upload = Buffer | Staggered | None
+Upload = Buffer | None
 """`None` is one too large to read."""
 
 
 def checksum(upload: Upload, update: Checkpoint | None) -> int:
     """Tells whether an upload changed. One that opened needs no second pass over its bytes."""
-    return update.checksum if update else crc32c(bytes(upload or b""))
+    return update.checksum if update else crc32c(upload or b"")
 
 
 class Screen:
     def __init__(self, aggregation: Aggregation) -> None:
         terms, inputs = aggregation.terms, aggregation.inputs
         self._limit = aggregation.upload_limit
-        self._reader = CheckpointReader(inputs.values(), self._limit)
-        self.room = self._reader.room
+        self.reader = CheckpointReader(inputs.values(), self._limit)
         floats = [name for name, spec in inputs.items() if spec.dtype.kind in "fc"]
         summed = {term.source.name for term in terms if term.kind == "sum"}
         self._summed = [name for name in floats if name in summed]
@@ -37,7 +35,7 @@ class Screen:
         """Checks the file, and its names, dtypes and shapes."""
         if upload is None:
             raise CheckpointError(f"too large: the file has more than {self._limit:,} bytes")
-        return self._reader.open(upload)
+        return self.reader.open(upload)
 
     def check_values(self, update: Checkpoint) -> None:
         for name, most in self._weights:

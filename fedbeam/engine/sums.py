@@ -1,13 +1,16 @@
 """The fast path's arithmetic: adds tensors straight from an upload's bytes."""
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint
-from fedbeam.checkpoints.alignment import LARGE_BYTES, aligned_copy
+from fedbeam.checkpoints.alignment import LARGE_BYTES, aligned_empty
+from fedbeam.checkpoints.bulk import Hollow
+from fedbeam.checkpoints.tiling import BULK_DTYPE
 from fedbeam.engine.aggregation import Term
 
 # Small tensors are joined, up to this size, and added in one call.
@@ -19,13 +22,28 @@ class Sums:
     """Accumulators, in the plan's dtypes, that take checkpoints in the order given."""
 
     def __init__(self, terms: Iterable[Term], wrap_integers: bool) -> None:
-        self._pools = [_Pool(group, wrap_integers) for group in _group(terms)]
+        bulk, rest = _split_off_bulk(list(terms))
+        self.bulk = [term.source for term in bulk]
+        """The tensors that may come as tiles, in the order of their names."""
+        sizes = [spec.size or 0 for spec in self.bulk]
+        self._bulk_total = aligned_empty(sum(sizes), BULK_DTYPE)
+        totals = np.split(self._bulk_total, list(itertools.accumulate(sizes)))
+        self._other_pools = [_Pool(group, wrap_integers) for group in _group(rest)]
+        self._pools = [
+            *(_Pool([term], wrap_integers, out) for term, out in zip(bulk, totals, strict=False)),
+            *self._other_pools,
+        ]
 
     def add(self, update: Checkpoint) -> None:
         """Adds all of it or, if it cannot be decoded, nothing. NumPy's warnings should be off."""
-        vectors = [pool.read(update) for pool in self._pools]
-        for pool, vector in zip(self._pools, vectors, strict=True):
+        pools = self._other_pools if isinstance(update, Hollow) else self._pools
+        vectors = [pool.read(update) for pool in pools]
+        for pool, vector in zip(pools, vectors, strict=True):
             pool.add(vector)
+
+    def add_tile(self, position: int, values: np.ndarray) -> None:
+        total = self._bulk_total[position : position + len(values)]
+        np.add(total, values, total)
 
     def totals(self) -> dict[str, np.ndarray]:
         return {
@@ -49,7 +67,7 @@ class Sums:
 class _Pool:
     """Terms that are treated alike, end to end in one vector."""
 
-    def __init__(self, terms: list[Term], wrap_integers: bool) -> None:
+    def __init__(self, terms: list[Term], wrap_integers: bool, out: np.ndarray | None = None):
         first = terms[0]
         self._terms = terms
         self._sources = tuple(term.source.name for term in terms)
@@ -57,7 +75,9 @@ class _Pool:
         self._operation = _OPERATIONS[first.kind]
         self._modulus = first.secure.modulus if first.secure else None
         starts = [_start(term).reshape(-1) for term in terms]
-        self.total = aligned_copy(np.concatenate(starts) if terms[1:] else starts[0])
+        if out is None:
+            out = aligned_empty(sum(map(len, starts)), starts[0].dtype)
+        self.total = np.concatenate(starts, out=out)
         self.sums_floats = first.kind == "sum" and self.total.dtype.kind in "fc"
         # An integer sum wraps by a multiple of its range, which even a rough sum beside it shows.
         self._rough: np.ndarray | None = None
@@ -91,6 +111,19 @@ class _Pool:
         for term in self._terms:
             shape = term.total.known_shape or ()
             yield term, vector[at : (at := at + math.prod(shape))].reshape(shape)
+
+
+def _split_off_bulk(terms: list[Term]) -> tuple[list[Term], list[Term]]:
+    """The bulk is the large float32 tensors that are summed as they are, and used no other way."""
+    uses = collections.Counter(term.source.name for term in terms)
+    bulk, rest = list[Term](), list[Term]()
+    for term in terms:
+        source = term.source
+        is_plain = term.kind == "sum" and not term.weight and uses[source.name] == 1
+        is_large = (source.size or 0) * source.dtype.itemsize >= LARGE_BYTES
+        is_float32 = source.dtype == term.total.dtype == BULK_DTYPE
+        (bulk if is_plain and is_large and is_float32 else rest).append(term)
+    return sorted(bulk, key=lambda term: term.source.name), rest
 
 
 def _group(terms: Iterable[Term]) -> Iterator[list[Term]]:

@@ -4,8 +4,8 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self
 
 import fsspec
 
@@ -20,12 +20,14 @@ _DELETES_AT_A_TIME = 10_000
 _VERSION_FIELDS = ("size", "generation", "ETag", "mtime", "created")
 
 
-class Room(Protocol):
+class OpenFile(Protocol):
     @property
-    def parts(self) -> list[memoryview]: ...
+    def size(self) -> int: ...
 
+    def read_into(self, parts: Sequence[memoryview], offset: int) -> int:
+        """Fills the parts in order, from `offset` on. Returns how many bytes that took."""
 
-AnyRoom = TypeVar("AnyRoom", bound=Room)
+    def close(self) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +90,10 @@ class Folder:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def read_each_into(
-        self, files: Listing, limit: int, room: Callable[[int], AnyRoom | None]
-    ) -> Iterator[bytes | memoryview | AnyRoom | None]:
-        """Like `read_each`, but a backend may fill and yield the `room` for a file's size."""
+    def open_each(
+        self, files: Listing, limit: int, wants_open: Callable[[int], bool] | None
+    ) -> Iterator[bytes | memoryview | OpenFile | None]:
+        """Like `read_each`, but local disk yields a file open and unread if its size is wanted."""
         return self.read_each(files, limit)
 
     @retried

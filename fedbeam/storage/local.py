@@ -5,12 +5,12 @@ import dataclasses
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
-from fedbeam.storage.folder import AnyRoom, Folder, Listing
+from fedbeam.storage.folder import Folder, Listing, OpenFile
 from fedbeam.storage.retries import retried
 
 
@@ -27,31 +27,35 @@ class LocalFolder(Folder):
         return LocalFileSystem()  # The options are for whatever other storage the command uses.
 
     def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
-        buffer = _Buffer()
-        return (self._read_into(path, limit, buffer, lambda size: None) for path in files)
+        return cast(Iterator[memoryview | None], self.open_each(files, limit, None))
 
-    def read_each_into(
-        self, files: Listing, limit: int, room: Callable[[int], AnyRoom | None]
-    ) -> Iterator[bytes | memoryview | AnyRoom | None]:
+    def open_each(
+        self, files: Listing, limit: int, wants_open: Callable[[int], bool] | None
+    ) -> Iterator[bytes | memoryview | OpenFile | None]:
         buffer = _Buffer()
-        return (self._read_into(path, limit, buffer, room) for path in files)
+        return (self._open(path, limit, buffer, wants_open) for path in files)
 
     @retried
-    def _read_into(
-        self, path: str, limit: int, buffer: "_Buffer", room: Callable[[int], AnyRoom | None]
-    ) -> memoryview | AnyRoom | None:
-        file = os.open(f"{self.url}/{path}", os.O_RDONLY)
+    def _open(
+        self, path: str, limit: int, buffer: "_Buffer", wants_open: Callable[[int], bool] | None
+    ) -> memoryview | OpenFile | None:
+        handle, left_open = os.open(f"{self.url}/{path}", os.O_RDONLY), False
         try:
-            if (size := os.lseek(file, 0, os.SEEK_END)) > limit:
+            if (size := os.lseek(handle, 0, os.SEEK_END)) > limit:
                 return None
-            if (found := room(size)) is not None and os.preadv(file, found.parts, 0) == size:
-                return found
+            if left_open := bool(wants_open and wants_open(size)):
+                return _LocalFile(self, path, handle, size)
             content, done = buffer.take(size), 0
-            while done < size and (count := os.preadv(file, [content[done:]], done)):
+            while done < size and (count := os.preadv(handle, [content[done:]], done)):
                 done += count
             return content[:done]
         finally:
-            os.close(file)
+            if not left_open:
+                os.close(handle)
+
+    @retried
+    def _read_into(self, path: str, handle: int, parts: Sequence[memoryview], offset: int) -> int:
+        return os.preadv(handle, parts, offset)
 
     @retried
     def write(
@@ -123,6 +127,20 @@ class LocalFolder(Folder):
 
     def _is_private(self, folder: str) -> bool:
         return self.private is not None and f"{folder}/".startswith(f"{self.private}/")
+
+
+@dataclasses.dataclass
+class _LocalFile:
+    folder: LocalFolder
+    path: str
+    handle: int
+    size: int
+
+    def read_into(self, parts: Sequence[memoryview], offset: int) -> int:
+        return self.folder._read_into(self.path, self.handle, parts, offset)
+
+    def close(self) -> None:
+        os.close(self.handle)
 
 
 class _Buffer:

@@ -142,7 +142,7 @@ def test_the_noise_multiplier_is_right_in_80_of_80_steps():
     plan = Plan((case.folder / "plan.pb").read_bytes())
     state = server.State((case.folder / "initial.ckpt").read_bytes())
     uploads = [path.read_bytes() for path in case.updates(1).iterdir()]
-    partial = Folding(plan, plan.aggregation, Seed.draw()).fold(lambda: uploads).partial
+    partial = Folding(plan, plan.aggregation, Seed.draw()).fold(lambda _: uploads).partial
 
     for _ in range(80):
         savepoint, _ = server.step(plan, plan.aggregation, state, [partial], 5, Seed.draw())

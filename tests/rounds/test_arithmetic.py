@@ -201,7 +201,7 @@ def test_too_few_good_uploads_change_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_large_uploads_that_are_read_into_aligned_memory_add_up_and_are_checked(kind, tmp_path):
+def test_large_uploads_add_up_and_are_checked(kind, tmp_path):
     zeros = {"a": np.zeros(70_001, "f4"), "b": np.zeros(40_003, "f8"), "c": np.zeros(3, "f4")}
     zeros |= {"m": np.zeros((), "i8"), "n": np.zeros((), "i8")}
     generator = np.random.default_rng(0)
