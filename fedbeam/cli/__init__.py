@@ -1,19 +1,15 @@
 """The command line: argument parsing and printing only."""
 
 import argparse
-import atexit
-import gc
 import importlib
-import logging
 import os
 import pkgutil
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import fedbeam
-from fedbeam.cli import commands
+from fedbeam.cli import commands, startup
 from fedbeam.cli.printing import note
 from fedbeam.errors import FedbeamError
 
@@ -27,14 +23,11 @@ exit status: 0 done, 1 failed, 2 wrong usage, 3 a replay differs, 75 the round i
 
 
 def main() -> NoReturn:
-    if not sys.warnoptions:
-        warnings.simplefilter("ignore")  # The libraries' warnings are for their own developers.
-    logging.getLogger().addHandler(logging.NullHandler())  # And so are their logs.
-    atexit.register(gc.freeze)  # Collecting TensorFlow's objects would delay the exit by a second.
-    sys.exit(run(sys.argv[1:]))
+    startup.quieten()
+    sys.exit(run(sys.argv[1:], owns_process=True))
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str], owns_process: bool = False) -> int:
     """Runs one command, and returns its exit status."""
     arguments, unknown = build_parser().parse_known_args(argv)
     if "beam_options" in arguments:
@@ -42,6 +35,8 @@ def run(argv: Sequence[str]) -> int:
     elif unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
+        if owns_process:
+            startup.hasten(arguments)
         status = arguments.command.run(arguments) or 0
         sys.stdout.flush()
         return status

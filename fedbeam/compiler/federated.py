@@ -5,7 +5,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from fedbeam.engine.tensorflow import muted_stderr, paused_collector, tf
+from fedbeam.engine.imports import muted_stderr, paused_collector
+from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import FedbeamError
 
 

@@ -3,7 +3,8 @@
 import logging
 
 from fedbeam.engine.graphs.graph import node_name
-from fedbeam.engine.tensorflow import muted_stderr, tf
+from fedbeam.engine.imports import muted_stderr
+from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2
 
 _LOG = logging.getLogger(__name__)
