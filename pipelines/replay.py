@@ -20,6 +20,7 @@ from fedbeam.pipelines.progress import Progress, reporting
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.transforms.replaying import Replayer, RoundReplay
 from fedbeam.transforms.rounds import FoldShards
+from fedbeam.transforms.spreading import Spread
 
 _ROUNDS_TO_FILL_A_CLUSTER = 100
 
@@ -99,10 +100,10 @@ def _recompute(
         # Spreading the shards keeps every round's partials until the last is folded. That is only
         # worth it while there are too few rounds to keep the workers busy.
         if len(rounds) > (2 * cores() if launcher.is_direct else _ROUNDS_TO_FILL_A_CLUSTER):
-            job = "Rounds" >> beam.Create(rounds) | "Replay" >> beam.Map(replayer.fold_and_compare)
+            job = "Rounds" >> Spread(rounds) | "Replay" >> beam.Map(replayer.fold_and_compare)
         else:
             job = (
-                "Shards" >> beam.Create(list(itertools.chain(*rounds)))
+                "Shards" >> Spread(list(itertools.chain(*rounds)))
                 | FoldShards(replayer.fold)
                 | "Compare" >> beam.Map(replayer.compare)
             )

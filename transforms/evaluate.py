@@ -8,6 +8,7 @@ import apache_beam as beam
 from fedbeam.ledger.records import Start
 from fedbeam.transforms.evaluating import Evaluator
 from fedbeam.transforms.simulate import Client
+from fedbeam.transforms.spreading import Spread
 
 _CLIENTS_IN_A_BATCH = 16
 
@@ -25,7 +26,7 @@ class EvaluateRounds(beam.PTransform):
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         return (
             begin
-            | "Rounds" >> beam.Create(self.rounds)
+            | "Rounds" >> Spread(self.rounds)
             | "Prepare" >> beam.FlatMap(_batches, self.evaluator, self.clients)
             | "Spread" >> beam.Reshuffle()
             | "Clients" >> beam.Map(_run_batch, self.evaluator)

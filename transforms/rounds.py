@@ -9,6 +9,7 @@ import apache_beam as beam
 
 from fedbeam.ledger.attempts import Attempt, Shard
 from fedbeam.transforms import committing
+from fedbeam.transforms.spreading import Spread
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +51,7 @@ class RunRound(beam.PTransform):
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
         return (
             pipeline
-            | "Shards" >> beam.Create(self.attempt.shards)
+            | "Shards" >> Spread(self.attempt.shards)
             | FoldShards.of(self.attempt)
             | CommitRound(self.attempt)
         )

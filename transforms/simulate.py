@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import apache_beam as beam
@@ -17,6 +17,7 @@ from fedbeam.ledger.records import Files, StoredFile
 from fedbeam.ledger.run import Run
 from fedbeam.storage import Folder
 from fedbeam.transforms.loading import load_plan
+from fedbeam.transforms.spreading import Spread
 
 if TYPE_CHECKING:
     from fedbeam.engine.client.runner import ClientRunner
@@ -54,10 +55,6 @@ class SimulatedRound:
     data: Folder
     failures: str
     """The run's folder in which a failing client leaves its reason."""
-
-    def run_group(self, group: tuple[int, Iterable[Client]]) -> None:
-        for client in group[1]:
-            self.run_client(client)
 
     def run_client(self, client: Client) -> None:
         try:
@@ -97,17 +94,8 @@ class SimulateClients(beam.PTransform):
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[None]:
         return (
-            begin
-            | "Clients" >> beam.Create([self.clients])
-            # Spreads them over the workers, as Reshuffle would at twice the cost to set up.
-            | "Number" >> beam.FlatMap(_numbered)
-            | "Spread" >> beam.GroupByKey()
-            | "Train" >> beam.Map(self.round.run_group)
+            begin | "Clients" >> Spread(self.clients) | "Train" >> beam.Map(self.round.run_client)
         )
-
-
-def _numbered(clients: Sequence[Client]) -> Iterator[tuple[int, Client]]:
-    yield from enumerate(clients)
 
 
 def load_client_runner(run: Run) -> "ClientRunner":
