@@ -58,11 +58,12 @@ def state_files(state: State) -> dict[str, bytes]:
 
 def library_versions() -> dict[str, str]:
     """Those that a round's arithmetic depends on."""
-    from fedbeam.engine.tensorflow import tf
+    from fedbeam.engine.tensorflow import tf, uses_onednn
 
     return {
         "fedbeam": fedbeam.__version__,
         "tensorflow": tf.__version__,
+        "TF_ENABLE_ONEDNN_OPTS": str(int(uses_onednn())),
         "numpy": np.__version__,
         "python": platform.python_version(),
         "machine": platform.machine(),

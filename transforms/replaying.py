@@ -147,7 +147,7 @@ def _other_causes(commit: Commit) -> list[str]:
         return ["The round is not replayable: the plan has randomness that cannot be seeded."]
     now = library_versions()
     return [
-        f"The round ran with {library} version {version}, and this is {now.get(library)}."
+        f"The round ran with {library} {version}, and this process has {now.get(library)}."
         for library, version in commit.versions.items()
         if version != now.get(library)
     ] or ["Its inputs and library versions are unchanged, so the processor may compute otherwise."]

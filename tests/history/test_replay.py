@@ -128,7 +128,7 @@ def test_other_library_versions_are_named_when_nothing_else_explains(run, monkey
     assert fedbeam.replay(run).ok
     monkeypatch.setattr("fedbeam.transforms.stepping.encode_metrics", lambda metrics: b"{}")
 
-    assert "tensorflow version 0.1" in differing(run)[3]
+    assert "ran with tensorflow 0.1" in differing(run)[3]
 
 
 @pytest.mark.parametrize(("name", "shown"), [("fedavg_momentum-v1", True), ("dp_noise-v1", False)])
