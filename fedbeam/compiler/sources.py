@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from fedbeam.compiler.federated import computation_pb2, tff
 from fedbeam.compiler.user_code import user_code
+from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import PlanError
 
 MapReduceForm = tff.backends.mapreduce.MapReduceForm
@@ -33,7 +34,7 @@ def as_process(source: Any) -> Process:
         return _from_pair(*map(deserialized, source))
     if _is_next(deserialized(source)):
         raise PlanError(f"A {type(source).__name__} alone has no initial state. {_ACCEPTED}")
-    if callable(source):
+    if callable(source) and not isinstance(source, tf.Module):  # A Keras model is callable too.
         return as_process(_call(source))
     raise PlanError(f"A {type(source).__name__} cannot be compiled. {_ACCEPTED}")
 

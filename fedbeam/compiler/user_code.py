@@ -25,9 +25,9 @@ _LIBRARIES = (
 )
 
 
-def summary(error: Exception) -> str:
+def summary(error: BaseException) -> str:
     """The error on one line of bounded length."""
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 600).rstrip(".")
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 600).rstrip(".:")
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def user_code(what: str) -> Iterator[None]:
             yield
         except FedbeamError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # A script's exit would pass for success.
             frames = traceback.extract_tb(error.__traceback__)
             own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
             place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""

@@ -60,6 +60,16 @@ def test_a_wrong_reference_is_named(cli, source, reference, status, message):
     assert message in finished.err
 
 
+@pytest.mark.parametrize("code", ["sys.exit()", "task = lambda: sys.exit(0)"])
+def test_code_that_exits_is_no_success(cli, source, code):
+    source("task.py", f"import sys\n{code}")
+
+    finished = cli("compile", "task.py:task", "--out", "out")
+
+    assert finished.status == 1
+    assert "task.py, line 3: SystemExit" in finished.err
+
+
 def test_it_is_quiet_and_leaves_no_worker_behind(source, tmp_path):
     # Calling initialize starts TFF's worker.
     source("task.py", "start, step = no_broadcast()\ntask = step, start()")

@@ -87,6 +87,7 @@ REFUSED = {
     "serialized tf.Examples.*--preprocess": learning.weighted,
     "alone has no initial state": lambda: no_broadcast()[1],
     "int cannot be compiled": lambda: 3,
+    "A Sequential cannot be compiled.*LearningProcess": lambda: tf.keras.Sequential,
     "holds no next computation": lambda: (b"not", b"computations"),
     "needs arguments": lambda: lambda rate: None,
     r"test_refusals.py, line \d+: ZeroDivisionError": lambda: lambda: 1 / 0,
