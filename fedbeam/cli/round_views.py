@@ -1,6 +1,7 @@
 """One round's uploads, and its outliers, as text, JSON and CSV."""
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -64,7 +65,8 @@ def outlier_lines(found: "Outliers", run: str) -> Iterator[str]:
         first = found.outliers[0].client
         exclude = [f"--exclude={first}"] if first.startswith("-") else ["--exclude", first]
         whom = "it" if count == 1 else "the first"
-        yield from ("", f"To redo the round without {whom}:", f"  {shlex.join(fork + exclude)}")
+        command = " ".join(map(_shell_word, fork + exclude))
+        yield from ("", f"To redo the round without {whom}:", f"  {command}")
     else:
         yield "None stands out in size or direction."
     if found.dominant:
@@ -81,3 +83,11 @@ def outlier_rows(found: "Outliers") -> Iterator[Sequence[object]]:
         client, kinds, *numbers = dataclasses.astuple(each)
         yield (client, " and ".join(kinds), *numbers)
     yield from ((client, "changed", None, None, None, None) for client in found.changed)
+
+
+def _shell_word(text: str) -> str:
+    """What cannot be printed is spelt out, and only within $'...' does a shell read that back."""
+    if text.isprintable():
+        return shlex.quote(text)
+    spelt = os.fsencode(text).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + spelt.replace("'", r"\'") + "'"

@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -52,6 +55,16 @@ def test_a_claim_of_much_data_does_not_hide_a_contrary_update(tmp_path, cli):
     assert find_outliers(run, 1).dominant.client == "-liar $(x)"
     assert f"fedbeam fork {run} NEW --round 1 '--exclude=-liar $(x)'" in out
     assert "'-liar $(x),direction," in cli("status", run, "--round", 1, "--outliers", "--csv").out
+
+
+@pytest.mark.parametrize("name", ["it's\\n\x1b[2Ja", "zoë\u200b", "-\t$(x)", "a\udcff"])
+def test_the_suggested_command_excludes_a_client_of_any_name(tmp_path, cli, name):
+    run = fedavg_round(tmp_path / "run", **{name: (20, 100)})
+    command = cli("status", run, "--round", 1, "--outliers").out.splitlines()[-1]
+
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {command}"], cwd=tmp_path)
+
+    assert os.fsdecode(words).split("\0")[-2].removeprefix("--exclude=") == name
 
 
 def test_a_weight_that_the_server_applies_is_not_divided_out(tmp_path):
