@@ -69,14 +69,17 @@ def history_rows(status: "Status") -> Iterator[Sequence[object]]:
     names = by_interest(name for each in status.rounds for name in each.metrics)
     evaluated: set[str] = set()
     for each in status.evaluations:
-        if each.round in metrics:
-            named = {f"{each.name}:{name}": value for name, value in each.metrics.items()}
-            metrics[each.round] |= named
-            evaluated.update(named)
+        named = {f"{each.name}:{name}": value for name, value in each.metrics.items()}
+        metrics.setdefault(each.round, {}).update(named)
+        evaluated.update(named)
     names += by_interest(evaluated)
     counts = ("accepted", "rejected", "excluded")
     facts = ("seconds", "moved", "committed_at")
-    yield ("round", *counts, "late", *facts, *names)
+    columns = (*counts, "late", *facts)
+    yield ("round", *columns, *names)
+    # The model that a run starts from can be evaluated, though no round of the run made it.
+    if (first := status.info.first_round) in metrics:
+        yield (first, *(None for _ in columns), *map(metrics[first].get, names))
     for result in status.rounds:
         yield (
             result.round,

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from fedbeam.ledger.history import RoundResult
-from fedbeam.reporting.metrics import NON_FINITE
+from fedbeam.reporting.metrics import first_non_finite
 
 _JUMP = 3.0
 _ROUNDS_COMPARED, _FEWEST_COMPARED = 10, 3
@@ -72,6 +72,8 @@ def _signs(result: RoundResult, usual_move: float) -> dict[str, str]:
             f"{counts.rejected:,} of {read:,} uploads were rejected. "
             f"See `fedbeam status RUN --round {result.round}`."
         )
-    if names := [name for name, value in result.metrics.items() if value in NON_FINITE]:
-        signs["non-finite"] = f"The metric {names[0]} is {result.metrics[names[0]]}."
+    for name, value in result.metrics.items():
+        if found := first_non_finite(value):
+            verb = "holds" if isinstance(value, list) else "is"
+            signs.setdefault("non-finite", f"The metric {name} {verb} {found}.")
     return signs

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-NON_FINITE = ("NaN", "Infinity", "-Infinity")
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 _MOST_ELEMENTS = 16
 _QUALITY = re.compile("loss|acc|auc|error|precision|recall|perplexity|f1", re.IGNORECASE)
@@ -14,7 +14,7 @@ _BOOKKEEPING = re.compile(r"total_rounds|(num_batches|update_non_finite)\Z")
 def curves(value: Any) -> dict[str, float]:
     """A metric's numbers, by the suffix that tells them apart. Text has none."""
     elements = list(_flattened(value))
-    if not elements or any(isinstance(e, str) and e not in NON_FINITE for e in elements):
+    if not elements or any(isinstance(e, str) and e not in _NON_FINITE for e in elements):
         return {}
     numbers = list(map(float, elements))
     if not isinstance(value, list):
@@ -22,6 +22,10 @@ def curves(value: Any) -> dict[str, float]:
     if len(numbers) > _MOST_ELEMENTS:
         return {"/mean": sum(numbers) / len(numbers)}
     return {f"/{index}": number for index, number in enumerate(numbers)}
+
+
+def first_non_finite(value: Any) -> str | None:
+    return next((element for element in _flattened(value) if element in _NON_FINITE), None)
 
 
 def tells_quality(name: str) -> bool:

@@ -40,6 +40,7 @@ def test_the_page_holds_no_client_secret_or_path(run, bucket):
 
     page = page_text(url := bucket(run), storage_options={"token": "hunter2"})
 
+    assert seeds
     assert LOSS in page
     assert "empty file" in page
     hidden = ["client-", "cmd()", "straggler", "hunter2", url, "://", *map(bytes.hex, seeds)]

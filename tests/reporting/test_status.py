@@ -6,6 +6,8 @@ import sys
 import pytest
 
 import fedbeam
+from fedbeam.ledger.evaluations import Evaluation, write_evaluation
+from fedbeam.ledger.run import Run
 from fedbeam.reporting.uploads import round_uploads
 from tests.reporting.histories import HOSTILE, LOSS, committed_metrics, extend
 from tests.support.corpus import Case
@@ -73,6 +75,29 @@ def test_csv_keeps_numbers_exact_and_formulas_text(run, cli):
     assert (rows[-1]["'=cmd()"], rows[-1]["a;=b"], rows[-1][LOSS]) == ("'@sum(1)", "-1.5", "")
     assert json.loads(rows[-1]["vector"]) == [1, "NaN"]
     assert "'=cmd()" in [row["client"] for row in uploads]
+
+
+def test_csv_has_the_evaluations_of_the_initial_model(run, cli):
+    write_evaluation(Run.open(run), Evaluation(0, "held-out", 3, 0, {"auc": 0.5}, "", ""))
+
+    first, *others = csv.DictReader(cli("status", run, "--csv").out.splitlines())
+
+    assert {key: cell for key, cell in first.items() if cell} == {
+        "round": "0",
+        "held-out:auc": "0.5",
+    }
+    assert [row["round"] for row in others] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("value", ["NaN", [1, "NaN"], [[1.5, "NaN"]] * 20])
+def test_a_metric_that_is_not_finite_is_named_where_that_starts(run, value):
+    extend(run, 7, lambda round: {"losses": value if round >= 5 else 1})
+
+    concern = fedbeam.status(run).concerns[-1]
+
+    assert concern.round == 5
+    assert concern.text.startswith("The metric losses")
+    assert concern.text.endswith("NaN.")
 
 
 def test_expired_rounds_keep_their_counts(run, cli):
