@@ -129,6 +129,13 @@ def test_the_initial_model_exports_into_a_bucket(trained, bucket):
     )
 
 
+def test_a_round_is_not_silently_ignored(trained, tmp_path, cli):
+    done = cli("export", trained, "--round", 2, "--tensorboard", tmp_path / "events")
+
+    assert done.status == 2
+    assert "Add --out" in done.err
+
+
 def test_what_cannot_be_exported_is_explained(run, tmp_path, cli):
     fedbeam.expire(run, keep_uploads=1, keep_savepoints=1, yes=True)
     stateless, out = Case("empty_state-v2").init(tmp_path / "stateless"), tmp_path / "model.npz"

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.out is None and arguments.tensorboard is None:
         raise UsageError("There is nowhere to export to. Give --out F or --tensorboard DIR.")
+    if arguments.out is None and arguments.round is not None:
+        raise UsageError("--round picks a model, and --tensorboard takes every round. Add --out F.")
     if arguments.out is not None:
         done = fedbeam.export(
             arguments.run, arguments.out, arguments.round, storage_options=arguments.storage_options
