@@ -1,19 +1,33 @@
 """`fedbeam simulate` and the demo, as a user runs them."""
 
 import re
+import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 import fedbeam
 from tests.simulation.records import write_clients
-from tests.support.commands import FEDBEAM, fedbeam_command
+from tests.support.commands import fedbeam_command
 from tests.support.corpus import Case, savepoint_path
 
 CLIENTS = {f"c{index}": [{"count": [index]}] for index in range(40)}
+# It kills itself: a watcher on a busy machine could wake after the last round.
+DIES_IN_ROUND_3 = """
+import itertools, os, signal, sys
+from fedbeam.cli import main
+
+uploads = itertools.count()
+
+def die_at_the_tenth_upload(event, arguments):
+    if event == "os.rename" and "/uploads/000003/" in str(arguments[1]) and next(uploads) == 9:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(die_at_the_tenth_upload)
+main()
+"""
 
 
 def test_a_failing_client_goes_to_standard_error(cli, tmp_path):
@@ -32,11 +46,9 @@ def test_the_same_command_resumes_after_a_kill(tmp_path):
     run, whole = (Case("count_sum-v1").init(tmp_path / name) for name in ("run", "whole"))
     data = write_clients(tmp_path / "data", CLIENTS)
     command = ["simulate", run, "--data", data, "--clients", "30", "--rounds", "8"]
-    with subprocess.Popen([FEDBEAM, *command], stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not any(run.glob("uploads/000003/*.ckpt")):
-            time.sleep(0.001)
-        process.kill()
-    assert not savepoint_path(run, 8).exists()
+    killed = subprocess.run([sys.executable, "-c", DIES_IN_ROUND_3, *command], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert 0 < len(list(run.glob("uploads/000003/*.ckpt"))) < 30
 
     finished = fedbeam_command(*command)
 
