@@ -22,7 +22,7 @@ from fedbeam.pipelines.watch import Watcher
 from fedbeam.program import references
 from fedbeam.program.computation import CallError, FederatedComputation
 from fedbeam.program.data_sources import Selection
-from fedbeam.program.runs import Runs, refuse_secure_sums, start_from
+from fedbeam.program.runs import Runs, start_from
 from fedbeam.program.worker import ClosedError, Worker
 from fedbeam.serving.endpoint import Endpoint, File
 from fedbeam.serving.rounds import serve_round
@@ -37,7 +37,7 @@ class FederatedContext(tff.program.FederatedContext):
         base_context: Runs the computations that are no FederatedComputation.
         run: The folder of the computations' runs. By default a temporary one.
         options: Beam's options for the rounds.
-        clear_secure_sums: Lets devices send the inputs of secure sums in the clear.
+        clear_secure_sums: Lets clients send the inputs of secure sums in the clear.
 
     The other arguments are those of `fedbeam serve`.
     """
@@ -62,13 +62,12 @@ class FederatedContext(tff.program.FederatedContext):
     ) -> None:
         Launcher(options)
         self.population_name, self._base, self._options = population_name, base_context, options
-        self._clear_secure_sums = clear_secure_sums
         endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
         server = DeviceServer(population_name, endpoint, retry_seconds=retry_seconds)
         with contextlib.ExitStack() as resources:
             if run is None:
                 run = resources.enter_context(tempfile.TemporaryDirectory(prefix="fedbeam-"))
-            self._runs = Runs(open_folder(run, storage_options))
+            self._runs = Runs(open_folder(run, storage_options), clear_secure_sums)
             self._server = resources.enter_context(server)
             self._worker = resources.enter_context(contextlib.closing(Worker()))
             self._resources = resources.pop_all()
@@ -123,12 +122,8 @@ class FederatedContext(tff.program.FederatedContext):
         self, computation: FederatedComputation, get_state: Callable[[], Any], selection: Selection
     ) -> checkpoints.Tensors:
         state = to_tensors(get_state(), computation.state_type)
-        plan, simulated = computation.plan(selection.source.selectors), bool(selection.source.data)
-        if not (simulated or self._clear_secure_sums):
-            refuse_secure_sums(computation.name, plan)
-        run = self._runs.open(computation.name, plan, state)
-        # A simulated client keeps its name, so its stale upload would stand in its own way.
-        start_from(run, state, discard_uploads=simulated)
+        run = self._runs.open(computation.name, computation.plan(selection.source.selectors), state)
+        start_from(run, state, simulated=selection.source.data is not None)
         while (result := self._gather(run, computation.name, selection)) is None:
             if self._worker.stop.is_set():
                 raise ClosedError

@@ -7,16 +7,18 @@ from fedbeam.checkpoints import Tensors
 from fedbeam.errors import PlanError, RunError
 from fedbeam.ledger import commits, paths
 from fedbeam.ledger.run import Run
+from fedbeam.ledger.uploads import list_uploads
 from fedbeam.pipelines.init import import_savepoint, init_run
 from fedbeam.program.fingerprint import fingerprint
 from fedbeam.protos import Plan
+from fedbeam.serving.inbox import is_from_device
 from fedbeam.storage import Folder
 from fedbeam.transforms.loading import load_plan
 
 
 class Runs:
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, clear_secure_sums: bool) -> None:
+        self._folder, self._clear_secure_sums = folder, clear_secure_sums
         self._opened: dict[str, tuple[Plan, Run]] = {}
 
     def open(self, name: str, plan: Plan, state: Tensors) -> Run:
@@ -24,6 +26,8 @@ class Runs:
         known_plan, run = self._opened.get(name, (None, None))
         if run is not None and known_plan is plan:
             return run
+        if not self._clear_secure_sums:
+            _refuse_secure_sums(name, plan)
         folder = self._folder / name
         if folder.exists(paths.RUN):
             run = Run.open(folder)
@@ -38,29 +42,38 @@ class Runs:
                 plan=plan,
                 checkpoint=checkpoints.encode(state),
                 min_clients=1,  # Each call says how many clients its round needs.
-                clear_secure_sums=True,  # `refuse_secure_sums` guards the rounds with devices.
+                clear_secure_sums=self._clear_secure_sums,
             )
             run = Run.open(folder)
         self._opened[name] = plan, run
         return run
 
 
-def start_from(run: Run, state: Tensors, *, discard_uploads: bool) -> None:
-    """Imports the state, unless the open round already starts from it."""
+def start_from(run: Run, state: Tensors, *, simulated: bool) -> None:
+    """Makes the open round start from the state, with no uploads but those that it should count.
+
+    Those are what devices have sent for this state, and only if the round is one with devices.
+    An import sets all uploads aside.
+    """
     round = commits.finish_publishing(run, run.head()).round + 1
-    current = checkpoints.decode(run.read(run.start(round).files[paths.SAVEPOINT]))
-    if all(name in current and _same(tensor, current[name]) for name, tensor in state.items()):
+    start, uploads = run.start(round), paths.numbered(paths.UPLOADS, round)
+    found, stale = set(list_uploads(run.folder / uploads)), set(start.stale)
+    not_from_devices = {path for path in found if not is_from_device(path)}
+    unwanted = found | stale if simulated else not_from_devices - stale
+    current = checkpoints.decode(run.read(start.files[paths.SAVEPOINT]))
+    if not unwanted and all(n in current and _same(t, current[n]) for n, t in state.items()):
         return
-    if discard_uploads:
-        run.folder.delete(paths.numbered(paths.UPLOADS, round))
+    if simulated:  # A simulated client keeps its name, so its old upload would stand in its way.
+        run.folder.delete(uploads, not_from_devices)
     import_savepoint(run, checkpoints.encode(state))
 
 
-def refuse_secure_sums(name: str, plan: Plan) -> None:
+def _refuse_secure_sums(name: str, plan: Plan) -> None:
     if plan.phase[0].client_phase.tensorflow_spec.output_tensor_specs:
         raise PlanError(
             f"{name} promises its clients a secure sum, but fedbeam would see each input in the "
-            "clear. If the devices allow that, give the context clear_secure_sums=True."
+            "clear. If the clients allow that, as simulated ones do, give the context "
+            "clear_secure_sums=True."
         )
 
 

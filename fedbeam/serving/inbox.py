@@ -11,12 +11,19 @@ from fedbeam.ledger import paths
 from fedbeam.ledger.records import Start
 from fedbeam.ledger.run import Run
 from fedbeam.ledger.uploads import count_clients, list_uploads
-from fedbeam.serving.tokens import new_token
+from fedbeam.serving.tokens import is_token, new_token
 from fedbeam.transforms.loading import load_aggregation, load_plan
+
+_SUFFIX = ".ckpt"
 
 
 class RoundClosedError(FedbeamError):
     """An upload came after its round had stopped taking them."""
+
+
+def is_from_device(path: str) -> bool:
+    """Whether an upload has such a name as an inbox gives."""
+    return path.endswith(_SUFFIX) and is_token(path.removesuffix(_SUFFIX))
 
 
 class Inbox:
@@ -51,7 +58,7 @@ class Inbox:
         with self._examining:
             self._examine(upload)
         with self._place():
-            self._folder.write(f"{new_token()}.ckpt", upload)
+            self._folder.write(new_token() + _SUFFIX, upload)
 
     def wait_until_full(self, timeout: float) -> bool:
         with self._changed:

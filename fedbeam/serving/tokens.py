@@ -1,15 +1,22 @@
 """Unguessable names that work once, and not for ever."""
 
 import collections
+import re
 import secrets
 import time
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
 
+_DIGITS = 40
+
 
 def new_token() -> str:
-    return secrets.token_hex(20)
+    return secrets.token_hex(_DIGITS // 2)
+
+
+def is_token(text: str) -> bool:
+    return bool(re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", text))
 
 
 class Tokens(Generic[Value]):
