@@ -1,5 +1,6 @@
 """Runs a program's rounds one after another, while the program goes on."""
 
+import asyncio
 import concurrent.futures
 import queue
 import threading
@@ -9,6 +10,10 @@ from typing import Any
 from fedbeam.errors import RoundError
 
 _GLANCE_SECONDS = 0.1
+_CANCELLED = (
+    "A value in this round's state was cancelled before it was computed. "
+    "Await it, or the round, before the event loop that computes it ends."
+)
 
 
 class ClosedError(RoundError):
@@ -53,5 +58,8 @@ class Worker:
                 if self.stop.is_set():
                     raise ClosedError
                 future.set_result(job())
+            except (asyncio.CancelledError, concurrent.futures.CancelledError):
+                # Passed on as it is, it would look as if whoever awaits the round was cancelled.
+                future.set_exception(RoundError(_CANCELLED))
             except Exception as error:
                 future.set_exception(error)
