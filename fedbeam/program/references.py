@@ -43,8 +43,9 @@ class RoundValue(tff.program.MaterializableValueReference):
 def lazy_result(savepoint: Savepoint, signature: tff.FunctionType) -> Any:
     """The state and the metrics, in the containers that the computation returns them in."""
     result_type = unplaced(signature.result)
+    holders = {STATE: savepoint, METRICS: _metrics_of(savepoint)}
     flat = [
-        RoundValue(savepoint, name, leaf)
+        RoundValue(holders[prefix], name, leaf)
         for part, prefix in zip(result_types(signature), (STATE, METRICS), strict=True)
         for name, leaf in leaves(part, prefix)
     ]
@@ -77,6 +78,21 @@ def capture(value: Any, wait: Callable[[concurrent.futures.Future], Any]) -> Cal
 
     getters = _map(getter, value)
     return lambda: _map(lambda get: get(), getters)
+
+
+def _metrics_of(savepoint: Savepoint) -> Savepoint:
+    """A copy, so that a program which keeps each round's metrics does not keep each model too."""
+    metrics: Savepoint = concurrent.futures.Future()
+
+    def settle(done: Savepoint) -> None:
+        if (error := done.exception()) is not None:
+            metrics.set_exception(error)
+        else:
+            tensors = done.result().items()
+            metrics.set_result({n: t.copy() for n, t in tensors if n.startswith(METRICS)})
+
+    savepoint.add_done_callback(settle)
+    return metrics
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:
