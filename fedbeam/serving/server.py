@@ -10,6 +10,7 @@ from typing import Self
 
 from aiohttp import web
 
+from fedbeam.errors import UsageError
 from fedbeam.ledger.run import Run
 from fedbeam.serving import protocol
 from fedbeam.serving.application import build_application
@@ -21,6 +22,7 @@ from fedbeam.serving.offer import Offer
 _LOG = logging.getLogger(__name__)
 _OPEN_FILES = 65_536
 _FAREWELL_SECONDS = 2
+_LONGEST_RETRY = 365 * 24 * 3600
 _IDLE_SECONDS = 620  # Longer than load balancers keep an idle connection.
 
 
@@ -37,6 +39,11 @@ class DeviceServer:
         on_setback: Callable[[str], None] = _LOG.warning,
     ) -> None:
         protocol.check_name("population", population)
+        if not (isinstance(retry_seconds, int | float) and 0 <= retry_seconds < _LONGEST_RETRY):
+            raise UsageError(
+                f"retry_seconds (--retry) is {retry_seconds!r}. "
+                "Give a number of seconds, from 0 to less than a year."
+            )
         self._endpoint = endpoint or Endpoint()
         self._tls = self._endpoint.tls()
         self.on_setback = on_setback
