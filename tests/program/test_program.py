@@ -2,15 +2,19 @@
 
 import asyncio
 import collections
+import gc
+import threading
+import weakref
 
 import numpy as np
 import pytest
 
 import fedbeam
 from examples import program as example
-from fedbeam import program
+from fedbeam import checkpoints, program
 from fedbeam.compiler.federated import temporary_runtime, tff
 from fedbeam.errors import FedbeamError, RoundError, RunError
+from fedbeam.ledger.attempts import Attempt
 from fedbeam.ledger.run import Run
 from fedbeam.program import computation
 from fedbeam.protos import ExampleSelector
@@ -36,6 +40,17 @@ def both(data):
 
 def value(references):
     return asyncio.run(asyncio.wait_for(tff.program.materialize_value(references), 240))
+
+
+def take_part(context, files):
+    """Gives up in the end, so that a round that never opens fails the test and does not hang it."""
+    timer = threading.Timer(240, (stop := threading.Event()).set)
+    timer.start()
+    try:
+        url = f"http://localhost:{context.server_port}"
+        assert run_device(url, POPULATION, files, rounds=1, stop=stop) == 1
+    finally:
+        timer.cancel()
 
 
 def scaled(factor):
@@ -133,6 +148,84 @@ def test_a_failed_round_raises_in_all_that_depend_on_it(data, both):
         assert value(COUNT(0, both)) == (15, (2,))
 
 
+def test_a_cancelled_state_fails_its_round_and_no_other(both):
+    class Abandoned(tff.program.MaterializableValueReference):
+        """As the task of an event loop that has ended."""
+
+        type_signature = STATE.member
+
+        async def get_value(self):
+            raise asyncio.CancelledError
+
+    with program.FederatedContext(POPULATION):
+        with pytest.raises(RoundError, match="cancelled"):
+            value(COUNT(Abandoned(), both))
+        assert value(COUNT(0, both)) == (15, (2,))
+
+
+def test_a_simulated_round_leaves_out_what_devices_sent_before(cli, tmp_path, data):
+    devices = program.FederatedDataSource(POPULATION, SELECTOR).iterator()
+    simulated = program.SimulatedDataSource(data, SELECTOR).iterator()
+    with program.FederatedContext(POPULATION, run=tmp_path) as context:
+        COUNT(0, devices.select(2))
+        take_part(context, data / "first.tfrecord")
+    (sent,) = tmp_path.glob("count/uploads/*/*")
+
+    with program.FederatedContext(POPULATION, run=tmp_path):
+        assert value(COUNT(0, simulated.select(2))) == (15, (2,))
+
+    assert sent.exists()
+    assert cli("replay", tmp_path / "count").status == 0
+
+
+@pytest.mark.parametrize("with_devices", [False, True])
+def test_a_round_leaves_out_an_unfinished_simulation(tmp_path, data, monkeypatch, with_devices):
+    simulated = program.SimulatedDataSource(data, SELECTOR).iterator()
+    devices = program.FederatedDataSource(POPULATION, SELECTOR).iterator()
+    with program.FederatedContext(POPULATION, run=tmp_path) as context:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(Attempt, "begin", lambda *_: 1 / 0)
+            value(COUNT(0, simulated.select(2)))
+        (data / "first.tfrecord").unlink()
+
+        result = COUNT(0, (devices if with_devices else simulated).select(1))
+        if with_devices:
+            take_part(context, data / "second.tfrecord")
+
+        assert value(result) == (6, (1,))
+
+
+def test_a_device_still_counts_after_its_program_restarts(tmp_path, data):
+    devices = program.FederatedDataSource(POPULATION, SELECTOR).iterator()
+    with program.FederatedContext(POPULATION, run=tmp_path) as context:
+        COUNT(0, devices.select(2))
+        take_part(context, data / "first.tfrecord")
+
+    with program.FederatedContext(POPULATION, run=tmp_path) as context:
+        result = COUNT(0, devices.select(2))
+        take_part(context, data / "second.tfrecord")
+
+        assert value(result) == (15, (2,))
+
+
+def test_kept_metrics_do_not_keep_their_rounds_state(both, monkeypatch):
+    states, decode = [], checkpoints.decode
+
+    def watching(*arguments):
+        tensors = decode(*arguments)
+        states.extend(weakref.ref(t) for name, t in tensors.items() if name == "server")
+        return tensors
+
+    monkeypatch.setattr(checkpoints, "decode", watching)
+    with program.FederatedContext(POPULATION):
+        metrics = COUNT(0, both)[1]
+        assert value(metrics) == (2,)
+    gc.collect()
+
+    assert states
+    assert all(state() is None for state in states)
+
+
 def test_each_selector_of_a_struct_reads_its_own_collection(data):
     pair = collections.OrderedDict(a=DATA.member, b=DATA.member)
 
@@ -148,24 +241,31 @@ def test_each_selector_of_a_struct_reads_its_own_collection(data):
 
     with program.FederatedContext(POPULATION) as context:
         _, metrics = program.FederatedComputation(totals, name="totals")(0, restored.select(1))
-        run_device(f"http://localhost:{context.server_port}", POPULATION, files, rounds=1)
+        take_part(context, files)
 
         assert value(metrics) == (9, 6)
     assert restored == iterator
     assert str(restored.federated_type) == "{<b=str*,a=str*>}@CLIENTS"
 
 
-def test_devices_send_no_secure_sum_in_the_clear_unless_allowed(both):
+def test_no_run_adds_a_secure_sum_in_the_clear_unless_allowed(tmp_path, both):
     @tff.federated_computation(STATE, DATA)
     def secret(state, examples):
         counts = tff.federated_map(example.sum_counts, examples)
         return state, tff.federated_secure_sum_bitwidth(counts, 8)
 
     call = program.FederatedComputation(secret, name="secret")
-    with program.FederatedContext(POPULATION):
+    devices = program.FederatedDataSource(POPULATION, SELECTOR).iterator().select(1)
+    with program.FederatedContext(POPULATION, run=tmp_path):
+        for clients in (both, devices):
+            with pytest.raises(FedbeamError, match="clear_secure_sums"):
+                value(call(0, clients))
+        value(COUNT(0, both))
+
+    assert not (tmp_path / "secret").exists()  # Or `fedbeam serve` would take it.
+    assert not Run.open(tmp_path / "count").info.settings.clear_secure_sums
+    with program.FederatedContext(POPULATION, run=tmp_path, clear_secure_sums=True):
         assert value(call(0, both)) == (0, 15)
-        with pytest.raises(FedbeamError, match="clear_secure_sums"):
-            value(call(0, program.FederatedDataSource(POPULATION, SELECTOR).iterator().select(1)))
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -196,6 +296,8 @@ def test_mistakes_raise_at_once(both):
         elsewhere.select(0)
     with pytest.raises(fedbeam.FedbeamError, match="api_key"):
         program.FederatedContext(POPULATION, host="0.0.0.0")
+    with pytest.raises(ValueError, match="retry_seconds"):
+        program.FederatedContext(POPULATION, retry_seconds="1s")
     with pytest.raises(TypeError, match="outside its context"):
         COUNT(0, both)
     with program.FederatedContext(POPULATION):

@@ -48,14 +48,14 @@ def test_devices_reproduce_the_corpus_over_http(tmp_path, name):
 
 
 def test_a_device_takes_part_once_in_a_round(run, data, monkeypatch):
-
     declined, decline = concurrent.futures.Future(), Visit.decline
     monkeypatch.setattr(
         Visit,
         "decline",
         lambda *given: (decline(*given), declined.done() or declined.set_result(1)),
     )
-    with serving(run, goal=2) as server, concurrent.futures.ThreadPoolExecutor() as pool:
+    # The server stops first, so that after a failure the device gives up and the pool can close.
+    with concurrent.futures.ThreadPoolExecutor() as pool, serving(run, goal=2) as server:
         eager = pool.submit(run_device, server.url, POPULATION, data, 2, patience=1)
         declined.result(120)
 
