@@ -123,7 +123,7 @@ KILLER = """if True:
                 fedbeam.run_round(sys.argv[1], round)
             os._exit(0)
         # Waiting longer each time gets through on a machine of any speed.
-        time.sleep(random.uniform(0, 0.2 + kills / 100))
+        time.sleep(random.uniform(0, 0.1 + kills / 100))
         os.kill(child, signal.SIGKILL)
         if (status := os.waitpid(child, 0)[1]) != signal.SIGKILL:
             print(kills)
