@@ -88,11 +88,23 @@ def export(
         raise UsageError(f"Cannot tell the format of {out}. End it with .safetensors or .npz.")
     opened = Run.open(run, storage_options)
     number, weights = _read_model(opened, round)
+    if not model_weights(weights):
+        _refuse_noise_seed(opened)
     digits = max(len(str(len(weights))), 3)
     names = {f"{at:0{digits}d}_{_label(name)}": name for at, name in enumerate(weights)}
     target = opened.open_beside(out)
     target.write("", encode({key: weights[name] for key, name in names.items()}))
     return Exported(str(target), number, names)
+
+
+def _refuse_noise_seed(run: Run) -> None:
+    from fedbeam.engine.check import plan_noise  # It imports TensorFlow.
+
+    if plan_noise(load_plan(run)).in_state:
+        raise RunError(
+            f"The plan of {run} marks no model_weights, and its state holds a noise seed that "
+            "would undo the noise. Pick the model's tensors from fedbeam.load_savepoint."
+        )
 
 
 def _read(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]]:

@@ -6,7 +6,7 @@ import fedbeam
 from fedbeam.engine.tensorflow import tf
 from fedbeam.storage import read_file
 from tests.support.corpus import Case, read_tensors, savepoint_path
-from tests.support.plans import sum_run
+from tests.support.plans import SmallRun, sum_run, v1_plan
 
 MODEL = "server/global_model_weights"
 INPUTS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
@@ -145,3 +145,16 @@ def test_what_cannot_be_exported_is_explained(run, tmp_path, cli):
     assert ".safetensors or .npz" in cli("export", run, "--out", tmp_path / "model.h5").err
     assert "no model" in cli("export", stateless, "--out", out).err
     assert not out.exists()
+
+
+def test_an_export_never_holds_a_noise_seed(tmp_path, cli):
+    def with_noise(state, total):
+        return total + tf.cast(tf.random.stateless_normal([2], seed=state), tf.int64)
+
+    zeros = {"seed": np.zeros(2, "i8")}
+    run = SmallRun(tmp_path / "run", v1_plan(zeros, apply=with_noise), zeros)
+
+    done = cli("export", run.folder, "--out", tmp_path / "model.npz")
+
+    assert (done.status, "noise seed" in done.err) == (1, True)
+    assert not (tmp_path / "model.npz").exists()
