@@ -54,7 +54,7 @@ def evaluate(
     launcher = Launcher(options)
     if name is not None and not evaluations.NAME.fullmatch(name):
         raise UsageError(
-            f"Cannot name an evaluation {name!r}. Use up to 80 of a-z, 0-9, ., _ and -."
+            f"Cannot name an evaluation {name!r}. Use up to 80 of A-Z, a-z, 0-9, ., _ and -."
         )
     opened = Run.open(run, storage_options)
     if not (numbers := select_savepoints(opened, rounds)):

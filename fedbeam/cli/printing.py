@@ -6,10 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-
-def printable(text: str) -> str:
-    """Devices choose their names, so nothing that a terminal would obey may pass."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from fedbeam.reporting.text import printable
 
 
 def say(*lines: str) -> None:

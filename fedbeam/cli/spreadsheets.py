@@ -5,7 +5,8 @@ import io
 import json
 from collections.abc import Iterable, Sequence
 
-from fedbeam.cli.printing import printable, say
+from fedbeam.cli.printing import say
+from fedbeam.reporting.text import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

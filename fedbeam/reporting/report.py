@@ -13,6 +13,7 @@ from fedbeam.reporting.health import find_concerns
 from fedbeam.reporting.lineage import lineage, open_parent
 from fedbeam.reporting.metrics import by_interest, curves, main_metrics
 from fedbeam.reporting.series import SECTIONS, History, Topic
+from fedbeam.reporting.text import printable
 from fedbeam.storage import Location, StorageOptions
 
 _CONCERNS_SHOWN, _REASONS_SHOWN, _HEADLINE_METRICS = 8, 20, 2
@@ -92,11 +93,6 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(count="{:,}".format, printable=_printable)
+    environment.filters.update(count="{:,}".format, printable=printable)
     page = importlib.resources.files("fedbeam.reporting") / "report.html"
     return environment.from_string(page.read_text("utf-8"))
-
-
-def _printable(text: str) -> str:
-    """Spells out what would hide, or turn the text around."""
-    return text if text.isprintable() else repr(text)[1:-1]
