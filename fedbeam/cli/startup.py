@@ -10,15 +10,8 @@ import warnings
 
 from fedbeam.engine import imports
 
-# Beam imports these where they are installed, and does without them elsewhere.
-_UNUSED_BY_DIRECT_JOBS = (
-    "apache_beam.io.aws",
-    "apache_beam.io.azure",
-    "apache_beam.io.gcp",
-    "apitools",
-    "google.api_core",
-    "pymongo",
-)
+# Beam imports these where they are installed, for its cloud connectors.
+_UNUSED_BY_DIRECT_JOBS = ("apitools", "azure", "boto3", "google.api_core")
 
 
 def quieten() -> None:
@@ -34,7 +27,7 @@ def hasten(arguments: argparse.Namespace) -> None:
     if not arguments.command.__name__.endswith(".compile"):  # That one runs the user's code.
         imports.HIDDEN_FROM_TENSORFLOW.append("jax")
     if "beam_options" in arguments:
-        is_direct = not any(flag.startswith("--runner") for flag in arguments.beam_options)
+        is_direct = all(flag.startswith("--direct_") for flag in arguments.beam_options)
         unused = _UNUSED_BY_DIRECT_JOBS if is_direct else ()
         with imports.paused_collector(), imports.hiding(unused):
             importlib.import_module("apache_beam")
