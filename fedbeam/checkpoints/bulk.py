@@ -9,7 +9,6 @@ import contextlib
 import functools
 import math
 import mmap
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -68,7 +67,8 @@ class BulkReader:
             math.ceil(self._count / math.ceil(size / _TILE_BYTES)), BULK_DTYPE
         )
         side_by_side = min(_SIDE_BY_SIDE, math.ceil(_HOLLOWS_BYTES / self._largest))
-        self._hollows = [_sparse_memory(self._largest) for _ in range(side_by_side)]
+        # Of such memory, only the pages that are written to take up room.
+        self._hollows = [memoryview(mmap.mmap(-1, self._largest)) for _ in range(side_by_side)]
         self._tilings: dict[int, Tiling] = {}
         self._tiles: dict[tuple[int, int], list[Tile]] = {}
 
@@ -140,12 +140,3 @@ class BulkReader:
             if layout and self._tiling_of(layout) == self._tilings[file.size]:
                 return Hollow(data, layout, layout.verify(data, crcs))
         raise TaintedError
-
-
-def _sparse_memory(size: int) -> memoryview:
-    """Only the pages that are written to take up room."""
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # A kernel may have no huge pages to turn off.
-            memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return memoryview(memory)
