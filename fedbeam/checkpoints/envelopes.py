@@ -1,5 +1,6 @@
 """What may come around a checkpoint or in its place: gzip, and formats that we can only name."""
 
+import contextlib
 import re
 
 from isal import isal_zlib
@@ -24,10 +25,19 @@ def gunzip(data: Buffer, limit: int = NO_LIMIT) -> Buffer:
         if data[:2] != _GZIP_MAGIC:
             break
         try:
-            data = _inflate(memoryview(data), limit)
+            data = _inflate_as_claimed(memoryview(data), limit)
         except isal_zlib.error:  # type: ignore[misc]  # isal's stub mistypes it.
             raise CheckpointError("damaged gzip") from None
     return data
+
+
+def _inflate_as_claimed(data: memoryview, limit: int) -> bytes:
+    """A gzip ends with its last member's size. A buffer of just that size is one that malloc can
+    reuse for the next file, where one that doubles past it costs a page fault for each page."""
+    if (claimed := int.from_bytes(data[-4:], "little")) < limit:
+        with contextlib.suppress(CheckpointError):
+            return _inflate(data, claimed)
+    return _inflate(data, limit)
 
 
 def _inflate(data: memoryview, limit: int) -> bytes:
