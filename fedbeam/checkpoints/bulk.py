@@ -99,11 +99,12 @@ class BulkReader:
                 file.close()
 
     def _learn(self, data: memoryview) -> None:
-        if len(data) > self._largest or len(self._tilings) == _MAX_TILINGS:
+        size = len(data)
+        if size in self._tilings or size > self._largest or len(self._tilings) == _MAX_TILINGS:
             return
         layout = self._reader.known_layout(data)
         if layout and (tiling := self._tiling_of(layout)):
-            self._tilings.setdefault(len(data), tiling)
+            self._tilings[size] = tiling
 
     def _read_side_by_side(self, files: list[OpenFile], add: AddTile) -> list[Hollow]:
         """Closes the files, and empties their list."""

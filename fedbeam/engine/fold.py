@@ -67,7 +67,8 @@ class Folding:
         and the shard is read again with more care.
         """
         barred = dict(barred or {})
-        care = _Care.TILES if self._aggregation.graph_reason is None else _Care.WHOLE
+        # A barred upload's tiles would spoil the try for certain.
+        care = _Care.TILES if self._aggregation.graph_reason is None and not barred else _Care.WHOLE
         while True:
             try:
                 with np.errstate(all="ignore"):

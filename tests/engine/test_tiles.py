@@ -118,7 +118,7 @@ def test_a_flipped_bit_anywhere_leaves_no_trace_in_the_sums(tmp_path):
         assert (list(folded.reasons), folded.partial) == ([2], expected), place
 
 
-def test_a_file_that_fails_a_later_check_leaves_no_trace_in_the_sums(tmp_path):
+def test_a_damaged_name_and_a_nan_leave_no_trace_in_the_sums(tmp_path):
     shard = Shard(tmp_path)
     good = [shard.update() for _ in range(3)]
     wrong_name = shard.update().replace(b"update/c", b"update/C")
@@ -127,6 +127,20 @@ def test_a_file_that_fails_a_later_check_leaves_no_trace_in_the_sums(tmp_path):
     folded = shard.fold([*good[:2], wrong_name, with_nan, good[2]])
 
     assert (list(folded.reasons), folded.partial) == ([2, 3], shard.fold(good).partial)
+
+
+def test_an_intact_file_that_fails_a_later_check_leaves_no_trace_in_the_sums(tmp_path):
+    shard, plan = Shard(tmp_path), v2_plan("federated_sum", ZEROS)
+    # A maximum's NaN is looked for in each upload, once its tiles have been added.
+    plan.phase[0].server_phase_v2.aggregations[1].intrinsic_uri = "federated_max"
+    shard.plan = Plan(plan.SerializeToString())
+    good = [shard.update() for _ in range(3)]
+    expected = shard.fold(good).partial
+
+    folded = shard.fold([*good[:2], shard.update(b=np.full(3, np.nan, "f4")), good[2]])
+
+    assert (folded.reasons, folded.partial) == ({2: "update/b holds NaN"}, expected)
+    assert (shard.passes, shard.left_open) == (2, 3)
 
 
 def test_a_file_that_shrinks_while_it_is_open_is_judged_as_it_is_then(tmp_path, monkeypatch):
