@@ -13,11 +13,12 @@ import sys
 import time
 import tracemalloc
 import unittest.mock
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 import fedbeam
+from benchmarks.timing import seconds
 from fedbeam import checkpoints
 from fedbeam.ledger.uploads import _shard_size
 from fedbeam.storage import Folder
@@ -51,12 +52,6 @@ def start_run(folder: Folder, parameters: int, uploads: int, **settings: int) ->
     return len(update)
 
 
-def timed(action: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
-    began = clock()
-    action()
-    return clock() - began
-
-
 @contextlib.contextmanager
 def slow_run(**faults: float) -> Iterator[Folder]:
     """Each has an emulator of its own, which slows down with every object that it holds."""
@@ -71,19 +66,19 @@ def slow_run(**faults: float) -> Iterator[Folder]:
 def latency() -> None:
     with slow_run() as run:
         files = (uploads := run / "uploads/000001").list()
-        one_by_one = timed(lambda: [uploads.read(path) for path in files])
-        together = timed(lambda: list(uploads.read_each(files, 1 << 20)))
-    seconds = {"Reading them one by one": one_by_one, "Reading them as a round does": together}
+        one_by_one = seconds(lambda: [uploads.read(path) for path in files])
+        together = seconds(lambda: list(uploads.read_each(files, 1 << 20)))
+    timings = {"Reading them one by one": one_by_one, "Reading them as a round does": together}
     savepoints = set()
     for label, share in {"A whole round": 0, "A whole round, 5% of requests refused": 0.05}.items():
         times = []
         for _ in range(3):
             with slow_run(refused_share=share) as run:
-                times.append(timed(functools.partial(fedbeam.run_round, run)))
+                times.append(seconds(functools.partial(fedbeam.run_round, run)))
                 savepoints.add(run.read("rounds/000001/savepoint.ckpt"))
-        seconds[label] = statistics.median(times)
+        timings[label] = statistics.median(times)
     assert len(savepoints) == 1, "Refused requests changed the savepoint."
-    for label, taken in seconds.items():
+    for label, taken in timings.items():
         print(f"| {label} | {taken:.1f} s | {one_by_one / taken:.0f}x |")
 
 
@@ -91,13 +86,13 @@ def measure_round(folder: Folder, parameters: int, uploads: int, shards: int) ->
     size = start_run(folder, parameters, uploads, shard_size=uploads // shards)
     attempt, partials = fedbeam.begin_round(folder), []
     committing.fold_for_commit(attempt, attempt.shards[0])  # Loads the plan.
-    fold = timed(
+    fold = seconds(
         lambda: partials.extend(committing.fold_for_commit(attempt, s) for s in attempt.shards),
         time.process_time,
     )
     # Each partial eleven times, less each once, leaves out the server step's fixed cost.
     _, once, often = (
-        timed(functools.partial(stepping.step, attempt, partials * times), time.process_time)
+        seconds(functools.partial(stepping.step, attempt, partials * times), time.process_time)
         for times in (1, 1, 11)
     )
     return Costs(size, fold / uploads, (often - once) / (10 * shards))
@@ -105,14 +100,14 @@ def measure_round(folder: Folder, parameters: int, uploads: int, shards: int) ->
 
 def measure_listing(folder: Folder, uploads: int) -> tuple[float, float]:
     """The driver's seconds and bytes for each upload."""
-    seconds = timed(lambda: fedbeam.begin_round(folder), time.process_time)
+    taken = seconds(lambda: fedbeam.begin_round(folder), time.process_time)
     # A page is a fixed cost, which must not pass for one that grows with the round.
     with unittest.mock.patch.object(type(folder), "page_size", 100):
         tracemalloc.start()
         fedbeam.begin_round(folder)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    return seconds / uploads, peak / uploads
+    return taken / uploads, peak / uploads
 
 
 def sizing() -> None:

@@ -23,10 +23,10 @@ class Row:
         return f"| {self.measure} | {self.figure} | {self.target} | {verdict} |"
 
 
-def seconds(action: Callable[[], object]) -> float:
-    began = time.perf_counter()
+def seconds(action: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    began = clock()
     action()
-    return time.perf_counter() - began
+    return clock() - began
 
 
 def best(action: Callable[[], object], repeats: int = REPEATS) -> float:

@@ -102,7 +102,7 @@ class Launcher:
             with tempfile.TemporaryDirectory(prefix="fedbeam-") as folder:
                 yield open_folder(folder)
             return
-        path = f"{paths.numbered(paths.SCRATCH, round)}/{records.new_id()}"
+        path = paths.scratch(round, records.new_id())
         try:
             yield run.folder / path
         finally:

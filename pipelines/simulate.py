@@ -121,7 +121,7 @@ def _run_clients(
     if not waiting or run.is_committed(number):
         return []
     release_past_uploads(run, number)
-    notes = f"{paths.numbered(paths.SCRATCH, number)}/{records.new_id()}"
+    notes = paths.scratch(number, records.new_id())
     job = SimulateClients(
         SimulatedRound(run, number, run.start(number).files, data, notes), waiting
     )

@@ -85,6 +85,11 @@ class TensorSpec:
         return tuple(size or 0 for size in self.shape)
 
     @property
+    def known_bytes(self) -> int:
+        """In memory; 0 if the shape is open."""
+        return (self.size or 0) * self.dtype.itemsize
+
+    @property
     def size(self) -> int | None:
         return None if self.known_shape is None else math.prod(self.known_shape)
 

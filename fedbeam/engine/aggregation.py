@@ -80,7 +80,7 @@ class Aggregation:
     @property
     def update_bytes(self) -> int:
         """An update's size in memory, less the tensors of unknown size."""
-        return sum((spec.size or 0) * spec.dtype.itemsize for spec in self.inputs.values())
+        return sum(spec.known_bytes for spec in self.inputs.values())
 
     @property
     def needs_state(self) -> bool:

@@ -44,7 +44,7 @@ def check_plan(plan: Plan) -> PlanReport:
             _check_ops(graph)
         aggregation = plan.aggregation
         for spec in [*aggregation.inputs.values(), *plan.state.values()]:
-            if (spec.size or 0) * spec.dtype.itemsize > MAX_TENSOR_BYTES:
+            if spec.known_bytes > MAX_TENSOR_BYTES:
                 raise PlanError(f"{spec.name} is {spec.type}, over the 2 GiB limit for one tensor")
     for role, (graph, _) in plan.roles.items():
         if graph.nodes and (role != "shard" or aggregation.graph_reason):

@@ -120,7 +120,7 @@ def _split_off_bulk(terms: list[Term]) -> tuple[list[Term], list[Term]]:
     for term in terms:
         source = term.source
         is_plain = term.kind == "sum" and not term.weight and uses[source.name] == 1
-        is_large = (source.size or 0) * source.dtype.itemsize >= LARGE_BYTES
+        is_large = source.known_bytes >= LARGE_BYTES
         is_float32 = source.dtype == term.total.dtype == BULK_DTYPE
         (bulk if is_plain and is_large and is_float32 else rest).append(term)
     return sorted(bulk, key=lambda term: term.source.name), rest
@@ -130,7 +130,7 @@ def _group(terms: Iterable[Term]) -> Iterator[list[Term]]:
     pools: dict[tuple, list[Term]] = collections.defaultdict(list)
     sizes: collections.Counter[tuple] = collections.Counter()
     for term in terms:
-        size = (term.source.size or 0) * term.source.dtype.itemsize
+        size = term.source.known_bytes
         if size >= LARGE_BYTES:
             yield [term]
             continue

@@ -37,6 +37,10 @@ def commit(round: int) -> str:
     return f"{numbered(ROUNDS, round)}/commit.json"
 
 
+def scratch(round: int, job: str) -> str:
+    return f"{numbered(SCRATCH, round)}/{job}"
+
+
 def attempt(round: int, attempt: str) -> str:
     return f"{numbered(ATTEMPTS, round)}/{attempt}"
 
