@@ -1,27 +1,69 @@
-# Every target sets up .venv first. TFF needs Python 3.11.
-PYTHON ?= python3.11
+# Each target sets up the environment that it needs. .venv has current libraries, on any supported
+# Python. .venv-tff has TensorFlow Federated (TFF) and the old libraries that it demands.
+PYTHON ?= python3
+TFF_PYTHON ?= python3.11
 BIN := .venv/bin
 READY := .venv/ready
+TFF_BIN := .venv-tff/bin
+TFF_READY := .venv-tff/ready
 
-.PHONY: setup demo test test-slow lint bench fuzz protos lock
+TFF_FITS := $(shell $(TFF_PYTHON) -c 'import platform as p; print(p.system(), p.machine(), \
+	*p.python_version_tuple()[:2])' 2>/dev/null | grep -x 'Linux x86_64 3 11')
+NO_TFF := TFF needs Python 3.11 on Linux x86-64: set TFF_PYTHON to one, or compile plans on such a machine and run them here.
+# Makes a target where TFF can be installed, and elsewhere says why not.
+if_tff = $(if $(TFF_FITS),$(MAKE) --no-print-directory $(1),echo "Skipped $(1). $(NO_TFF)")
+
+PYTEST := pytest --numprocesses 2 --dist loadfile --quiet
+QUICK := tests/checkpoints tests/engine tests/rounds
+
+.PHONY: setup setup-tff demo digits-plan test test-current test-tff test-quick test-slow \
+	test-slow-tff lint bench fuzz protos lock
 
 setup: $(READY)
+	@$(call if_tff,setup-tff)
 
-# --no-deps, because the lock overrides pins of TFF that can no longer be met.
-$(READY): requirements.txt
-	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
-		--requirements requirements.txt --editable .
+setup-tff: $(TFF_READY)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint lock/current.txt uv
+
+$(READY): lock/current.txt setup.py | $(BIN)/uv
+	$(BIN)/uv pip sync --quiet --python .venv --compile-bytecode $<
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --editable .
+	touch $@
+
+$(TFF_READY): lock/tff.txt setup.py | $(BIN)/uv
+	$(if $(TFF_FITS),,$(error $(NO_TFF)))
+	test -d .venv-tff || $(TFF_PYTHON) -m venv --without-pip .venv-tff
+	$(BIN)/uv pip sync --quiet --python .venv-tff --compile-bytecode $<
+	$(BIN)/uv pip install --quiet --python .venv-tff --no-deps --editable .
 	touch $@
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+digits-plan: $(TFF_READY)
+	$(TFF_BIN)/python -m examples.digits examples/digits_plan
+
+test: test-current
+	@$(call if_tff,test-tff)
+
+test-current: $(READY)
+	$(BIN)/$(PYTEST) -m 'not slow and not tff'
+
+test-tff: $(TFF_READY)
+	$(TFF_BIN)/$(PYTEST) -m 'not slow and (tff or corpus)'
+
+test-quick: $(READY)
+	$(BIN)/$(PYTEST) -m 'not slow and not tff' $(QUICK)
 
 test-slow: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m slow
+	$(BIN)/$(PYTEST) -m 'slow and not tff'
+	@$(call if_tff,test-slow-tff)
+
+test-slow-tff: $(TFF_READY)
+	$(TFF_BIN)/$(PYTEST) -m 'slow and (tff or corpus)'
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -29,22 +71,28 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY) .venv-peers/ready
-	$(BIN)/python -m benchmarks $(SUITES)
+# Some suites compile plans, or time TFF's own runtime.
+bench: $(TFF_READY) .venv-peers/ready
+	$(TFF_BIN)/python -m benchmarks $(SUITES)
 
-.venv-peers/ready: benchmarks/peers.txt | $(READY)
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-peers
+.venv-peers/ready: benchmarks/peers.txt | $(TFF_READY)
+	$(BIN)/uv venv --quiet --clear --python $(TFF_BIN)/python .venv-peers
 	$(BIN)/uv pip install --quiet --python .venv-peers --compile-bytecode --requirements $<
 	touch $@
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.checkpoints.fuzz -max_total_time=600
 
-protos: $(READY)
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedbeam/protos/*.proto
+protos: $(TFF_READY)
+	$(TFF_BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedbeam/protos/*.proto
 # Devices check these messages' full names, which a user's own copy of the protocol has too.
 	sed -i 's/_descriptor_pool.Default()/_descriptor_pool.DescriptorPool()/' protos/devices_pb2.py
 
-lock: $(READY)
-	$(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --all-extras \
-		--override lock/overrides.txt --output-file requirements.txt setup.py lock/development.txt
+# Pins stay as they are where they can. `make lock UPGRADE=--upgrade` moves them to the newest.
+LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 $(UPGRADE)
+LOCK_TFF := $(LOCK) --python-platform x86_64-manylinux_2_31 --override lock/tff-overrides.in
+
+lock: | $(BIN)/uv
+	$(LOCK) --universal --all-extras --output-file lock/current.txt setup.py lock/current.in
+	$(LOCK_TFF) --all-extras --output-file requirements.txt setup.py lock/requirements.in
+	$(LOCK_TFF) --output-file lock/tff.txt requirements.txt lock/tff.in

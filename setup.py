@@ -9,10 +9,11 @@ setup(
     package_dir=MAPPED,
     package_data={"": ["py.typed", "*.proto", "*.pyi", "*.html"]},
     python_requires=">=3.11",
-    # Ranges for the runtime alone. requirements.txt locks a whole environment, with TFF.
+    # Ranges for the runtime alone. `make lock` pins them in requirements.txt and lock/.
     install_requires=[
         "aiohttp>=3.9",
         "apache-beam>=2.72",
+        "cachetools>=5.3",
         "cramjam>=2.8",
         "fastcrc>=0.5",
         "fsspec>=2025.3",
@@ -22,6 +23,7 @@ setup(
         "jinja2>=3.1",
         "lazy-loader>=0.4",
         "matplotlib>=3.8",
+        "ml-dtypes>=0.2",
         "msgspec>=0.18",
         "numpy>=1.25",
         "packaging>=22",
@@ -31,6 +33,7 @@ setup(
         "tenacity>=8.2",
         "tensorboardX>=2.6",
         "tensorflow>=2.14",
+        "threadpoolctl>=3.1",
         "tqdm>=4.66",
         "urllib3>=2",
     ],

@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import pathlib
 
 import hypothesis
 import pytest
@@ -9,6 +11,22 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
+TFF_FOLDERS = [pathlib.Path(__file__).with_name(name) for name in ("compiler", "program")]
+
+# Their modules import TFF as they load.
+collect_ignore = [] if HAS_TFF else [str(folder) for folder in TFF_FOLDERS]
+
+
+def pytest_itemcollected(item):
+    """Adds the markers by which `make test` picks each test's environment."""
+    if any(item.path.is_relative_to(folder) for folder in TFF_FOLDERS):
+        item.add_marker(pytest.mark.tff)
+    if item.path.name.startswith("test_corpus"):
+        item.add_marker(pytest.mark.corpus)
+    if item.get_closest_marker("tff") and not HAS_TFF:
+        item.add_marker(pytest.mark.skip(reason="needs TFF: run it in .venv-tff"))
 
 
 @pytest.fixture

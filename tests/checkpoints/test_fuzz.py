@@ -1,9 +1,13 @@
+import importlib.util
 import os
 import pathlib
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="atheris is not installed")
 def test_a_short_seeded_fuzz_finds_only_rejections(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.checkpoints.fuzz", "-seed=1", "-runs=30000"],

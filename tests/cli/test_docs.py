@@ -13,6 +13,7 @@ from fedbeam.pipelines.options import parse_options
 from tests.support.commands import FEDBEAM
 from tests.support.pages import PAGES, ROOT, examples
 
+TFF_AND_SLOW = [pytest.mark.tff, pytest.mark.slow]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -21,7 +22,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
     [
         "own-plan",
         "replay",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("tff", "monitoring")),
+        *(pytest.param(n, marks=TFF_AND_SLOW) for n in ("tff", "monitoring")),
     ],
 )
 def test_the_examples_run(name, tmp_path):

@@ -56,7 +56,7 @@ def test_what_was_staged_is_enough_to_run_and_to_submit(gcs, name, dataflow, exp
 def test_the_image_has_the_locked_beam():
     (version,) = re.findall(r"beam_python3.11_sdk:(\S+)", DOCKERFILE)
 
-    assert f"apache-beam=={version}" in (ROOT / "requirements.txt").read_text().split()
+    assert f"apache-beam=={version}" in (ROOT / "lock" / "current.txt").read_text().split()
 
 
 @pytest.mark.slow

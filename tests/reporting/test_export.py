@@ -60,6 +60,7 @@ def test_keras_gets_trainable_and_other_weights_each_in_their_place(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.tff
 @pytest.mark.parametrize("phase", ["v1", "v2"])
 def test_a_model_that_tff_compiled_predicts_as_its_trained_state(tmp_path, phase):
     from fedbeam.compiler.federated import tff

@@ -22,6 +22,7 @@ def without_numbers(text):
 
 
 @pytest.mark.slow
+@pytest.mark.tff
 def test_the_walk_through_finds_the_poisoner_and_restores_the_accuracy(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     names, printed = {}, ""

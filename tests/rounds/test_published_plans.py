@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import pathlib
 import shutil
 
@@ -13,10 +14,13 @@ from fedbeam.protos import ClientOnlyPlan
 from tests.support.commands import fedbeam_command
 from tests.support.corpus import read_tensors, savepoint_path
 
-ODP = pathlib.Path(__file__).parents[3] / "shared" / "odp"
+ODP = pathlib.Path(os.environ.get("FEDBEAM_TEST_ODP", ""))
 WEIGHTS = "server/global_model_weights/trainable/"
 
-pytestmark = pytest.mark.skipif(not ODP.is_dir(), reason="../shared/odp is absent")
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("FEDBEAM_TEST_ODP"),
+    reason="set FEDBEAM_TEST_ODP to a folder of ODP's plans: see docs/architecture.md",
+)
 
 
 def start(name, run, copies, command):

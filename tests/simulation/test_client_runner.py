@@ -1,5 +1,6 @@
 """A warm client graph gives each client what a cold one would."""
 
+import numpy as np
 import pytest
 
 import fedbeam
@@ -7,8 +8,6 @@ from fedbeam.engine.client import runner as runner_module
 from fedbeam.engine.client.runner import ClientRunner
 from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import GraphError, PlanError
-from tests.compiler import counting
-from tests.compiler.reference import assert_close
 from tests.simulation.records import serialized
 from tests.support.corpus import Case
 
@@ -33,7 +32,7 @@ def test_a_failed_client_leaves_nothing_for_the_next():
     with pytest.raises(GraphError, match="Could not parse example"):
         runner.run(lambda uri: [*EXAMPLES, b"\xff garbage"], client_init)
 
-    assert_close(runner.run(lambda uri: EXAMPLES, client_init).plain, first.plain, 0)
+    np.testing.assert_equal(runner.run(lambda uri: EXAMPLES, client_init).plain, first.plain)
 
 
 def test_files_give_the_update_that_feeding_and_fetching_give(monkeypatch):
@@ -42,10 +41,14 @@ def test_files_give_the_update_that_feeding_and_fetching_give(monkeypatch):
     for shortcut in ("plain_restores", "plain_save"):
         monkeypatch.setattr(runner_module, shortcut, lambda *_: None)
 
-    assert_close(ClientRunner(plan).run(lambda uri: EXAMPLES, client_init).plain, fed.plain, 0)
+    through_files = ClientRunner(plan).run(lambda uri: EXAMPLES, client_init)
+    np.testing.assert_equal(through_files.plain, fed.plain)
 
 
+@pytest.mark.tff
 def test_a_table_that_one_client_fills_is_empty_for_the_next():
+    from tests.compiler import counting
+
     @counting.local(counting.EXAMPLES)
     def distinct(examples):
         table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int32, 0)
