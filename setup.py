@@ -2,7 +2,8 @@
 
 from setuptools import find_packages, setup
 
-MAPPED = {f"fedbeam.{folder}": folder for folder in ("pipelines", "protos", "transforms")}
+FOLDERS = ("pipelines", "pipelines/runners", "protos", "transforms")
+MAPPED = {f"fedbeam.{folder}".replace("/", "."): folder for folder in FOLDERS}
 
 setup(
     packages=sorted({*find_packages(include=["fedbeam", "fedbeam.*"]), *MAPPED}),

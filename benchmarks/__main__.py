@@ -5,7 +5,7 @@ import pathlib
 import sys
 import tempfile
 
-import fedbeam.engine.tensorflow  # noqa: F401  # First, so that TensorFlow starts quietly.
+import fedbeam.compat.tensorflow  # noqa: F401  # First, so that TensorFlow starts quietly.
 
 # isort: split
 from benchmarks import commands, rounds, scaling

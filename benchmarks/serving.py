@@ -21,11 +21,10 @@ import psutil
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.ledger.history import late_uploads
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import read_savepoint
+from fedbeam.clients import protocol
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.serving import protocol
+from fedbeam.runs.history import late_uploads, read_savepoint
+from fedbeam.runs.run import Run
 from tests.support.plans import v1_plan
 
 POPULATION = "benchmark"

@@ -20,9 +20,9 @@ import numpy as np
 
 import fedbeam
 from fedbeam import checkpoints
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import temporary_runtime, tff
 from fedbeam.compiler.values import from_tensors, to_tensors
-from fedbeam.engine.tensorflow import tf
 
 # The widths of dense layers, from the input on.
 MODELS = {"small": (64, 134, 10), "large": (256, *[336] * 9, 10)}

@@ -20,9 +20,9 @@ import numpy as np
 import fedbeam
 from benchmarks.timing import seconds
 from fedbeam import checkpoints
-from fedbeam.ledger.uploads import _shard_size
+from fedbeam.runs.uploads import _shard_size
+from fedbeam.steps import committing, stepping
 from fedbeam.storage import Folder
-from fedbeam.transforms import committing, stepping
 from tests.support import cloud, plans
 
 DELAY = 0.03

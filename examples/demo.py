@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.ledger.history import RoundResult
+from fedbeam.runs.history import RoundResult
 
 ROUNDS, CLIENTS_IN_A_ROUND = 30, 20
 WEIGHTS = "server/global_model_weights/trainable"

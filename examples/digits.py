@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
-from fedbeam.engine.tensorflow import tf
 
 CLIENTS = 50
 PIXELS, CLASSES = 64, 10

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from fedbeam import program
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import ExampleSelector
 
 POPULATION, COLLECTION = "test/population", "app:/example"

@@ -1,3 +1,4 @@
+from .clients.device import run_device as run_device
 from .compiler import compile_plan as compile_plan
 from .compiler import make_measurement as make_measurement
 from .compiler import make_metric as make_metric
@@ -5,11 +6,8 @@ from .compiler import make_tensor_spec_from_tensor as make_tensor_spec_from_tens
 from .engine.session import Session as Session
 from .errors import FedbeamError as FedbeamError
 from .errors import NotReadyError as NotReadyError
-from .pipelines.check import check as check
 from .pipelines.evaluate import evaluate as evaluate
-from .pipelines.expire import expire as expire
 from .pipelines.fork import fork as fork
-from .pipelines.init import init_run as init_run
 from .pipelines.replay import replay as replay
 from .pipelines.round import begin_round as begin_round
 from .pipelines.round import run_round as run_round
@@ -22,7 +20,9 @@ from .reporting.export import load_savepoint as load_savepoint
 from .reporting.export import load_weights as load_weights
 from .reporting.report import report as report
 from .reporting.status import status as status
-from .serving.device import run_device as run_device
 from .serving.serve import serve as serve
+from .steps.check import check as check
+from .steps.expire import expire as expire
+from .steps.init import init_run as init_run
 
 __version__: str

@@ -1,4 +1,7 @@
-"""Every failure that a user can cause or mend. A message names object, cause and remedy."""
+"""Every error that fedbeam raises. A message names the object, the cause and the remedy.
+
+Each can be made from its message alone, which is how a worker's error reaches the driver.
+"""
 
 
 class FedbeamError(Exception):
@@ -17,8 +20,16 @@ class PlanError(FedbeamError, ValueError):
     """A plan cannot be run."""
 
 
-class CheckpointError(FedbeamError, ValueError):
+class DataError(FedbeamError, ValueError):
+    """A file's content cannot be used. For an upload, the message is the reason to reject it."""
+
+
+class CheckpointError(DataError):
     """Bytes are no checkpoint, or their tensors are not the ones asked for."""
+
+
+class TooLargeError(DataError):
+    """A file is over its limit, before or after it is decompressed."""
 
 
 class StorageError(FedbeamError):
@@ -37,8 +48,20 @@ class CorruptRunError(RunError):
     """A file of the run is not what was committed."""
 
 
+class NewerRunError(RunError):
+    """The run needs a format, feature or setting that this release does not have."""
+
+
 class RoundError(FedbeamError):
     """The round stopped, with nothing committed."""
+
+
+class SumOverflowError(RoundError):
+    """Some totals do not fit their dtypes."""
+
+    def __init__(self, message: str, totals: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.totals = totals
 
 
 class NotReadyError(FedbeamError):
@@ -48,13 +71,56 @@ class NotReadyError(FedbeamError):
 
 
 class GraphError(FedbeamError):
-    """One of the plan's graphs raised. Whoever ran it knows whose fault that is."""
+    """One of the plan's graphs raised. `quoted` is TensorFlow's text, which may be private."""
 
     def __init__(self, message: str, quoted: str = "") -> None:
         super().__init__(message)
         self.quoted = quoted
-        """TensorFlow's own text, which may hold private values."""
 
 
 class JobError(FedbeamError):
-    """A Beam job failed for a reason that is not ours."""
+    """A Beam job failed for a reason outside fedbeam."""
+
+
+class ListenError(FedbeamError):
+    """The server cannot take its address."""
+
+
+class RoundClosedError(FedbeamError):
+    """An upload came after its round had stopped taking them."""
+
+
+class ServerError(FedbeamError):
+    """The server did something that asking again would not change."""
+
+
+class RefusedError(ServerError):
+    """The server refused a call, with this HTTP status."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UnavailableError(FedbeamError):
+    """The server did not answer, and may do so later."""
+
+    def __init__(self, message: str, may_have_acted: bool = True) -> None:
+        super().__init__(message)
+        self.may_have_acted = may_have_acted
+
+
+class MissingTffError(FedbeamError, ImportError):
+    """TensorFlow Federated cannot be imported."""
+
+
+class CallError(FedbeamError, TypeError):
+    """A program called a computation with the wrong arguments, or in the wrong context."""
+
+
+class ComputationError(PlanError, TypeError):
+    """A program's computation does not have the form of a round."""
+
+
+class ClosedError(RoundError):
+    """A program's context was closed before a round was done."""

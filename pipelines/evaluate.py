@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
+from fedbeam.clients.population import find_population
 from fedbeam.engine.plan import Plan
-from fedbeam.errors import CheckpointError, RoundError, UsageError
-from fedbeam.ledger import evaluations, records
-from fedbeam.ledger.evaluations import Evaluation
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import select_savepoints
-from fedbeam.pipelines.check import Source, read_plan, read_source
-from fedbeam.pipelines.direct_jobs import cores
-from fedbeam.pipelines.init import init_run
-from fedbeam.pipelines.jobs import Launcher
-from fedbeam.pipelines.options import BeamOptions
-from fedbeam.pipelines.progress import Progress, reporting
-from fedbeam.pipelines.simulate_data import find_population
+from fedbeam.errors import CheckpointError, DataError, RoundError, UsageError
+from fedbeam.pipelines.runners.direct import cores
+from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.options import BeamOptions
+from fedbeam.pipelines.runners.progress import Progress, reporting
+from fedbeam.runs import evaluations, records
+from fedbeam.runs.evaluations import Evaluation
+from fedbeam.runs.history import select_savepoints
+from fedbeam.runs.run import Run
+from fedbeam.steps.check import Source, read_plan, read_source
+from fedbeam.steps.init import init_run
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 from fedbeam.transforms.evaluate import EvaluateRounds
 from fedbeam.transforms.evaluating import Evaluator
@@ -92,7 +92,7 @@ def _read_initial(plan: Source, checkpoint: Source | None, options: StorageOptio
     data, name = read_source(checkpoint, "checkpoint", options)
     try:
         return checkpoints.decode(data)
-    except CheckpointError as error:
+    except DataError as error:
         raise CheckpointError(
             f"{name} cannot be read: {error}. Give the one that was made with the plan."
         ) from None

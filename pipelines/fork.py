@@ -5,24 +5,23 @@ import dataclasses
 from collections.abc import Collection, Iterator
 
 from fedbeam import checkpoints
-from fedbeam.checkpoints.comparison import distance
+from fedbeam.checkpoints.tensors import distance
 from fedbeam.engine.check import plan_noise
 from fedbeam.engine.screening import Screen, checksum
-from fedbeam.errors import CheckpointError, CorruptRunError, FedbeamError, RunError
-from fedbeam.ledger import commits, paths, records
-from fedbeam.ledger.expiry import Expiry
-from fedbeam.ledger.history import RoundResult, read_shards
-from fedbeam.ledger.ranges import select_rounds
-from fedbeam.ledger.records import Commit, Parent, Receipts
-from fedbeam.ledger.run import Run, run_folder
-from fedbeam.ledger.uploads import cut_into_shards
-from fedbeam.pipelines.init import create_run
-from fedbeam.pipelines.jobs import Launcher
-from fedbeam.pipelines.options import BeamOptions
-from fedbeam.pipelines.progress import Progress
+from fedbeam.errors import CorruptRunError, DataError, FedbeamError, RunError
 from fedbeam.pipelines.round import begin_attempt, run_attempt
+from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.options import BeamOptions
+from fedbeam.pipelines.runners.progress import Progress
+from fedbeam.runs import commits, paths
+from fedbeam.runs.expiry import Expiry
+from fedbeam.runs.history import RoundResult, read_shards, select_rounds
+from fedbeam.runs.records import Commit, Fingerprints, Parent
+from fedbeam.runs.run import Run, run_folder
+from fedbeam.runs.uploads import cut_into_shards
+from fedbeam.steps.init import create_run
+from fedbeam.steps.tasks import load_aggregation, load_plan
 from fedbeam.storage import Folder, Listing, Location, StorageOptions
-from fedbeam.transforms.loading import load_aggregation, load_plan
 
 _COPY_BATCH_BYTES = 64 << 20
 _COPY_BATCH_FILES = 1024
@@ -54,19 +53,12 @@ def fork(
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
     _check(parent, folder, round, redo=bool(exclude))
     state = _read_state(parent, round)
-    info = dataclasses.replace(
-        parent.info,
-        format_version=records.FORMAT_VERSION,
-        id=records.new_id(),
-        created_at=records.now(),
-        first_round=round - 1,
-        parent=Parent(str(parent), parent.info.id, records.sha256(parent.commit_bytes(round - 1))),
-    )
+    origin = round - 1, Parent(str(parent), parent.info.id)
     if not exclude:
-        create_run(folder, info, load_plan(parent), state)
+        create_run(folder, parent.config(), load_plan(parent), state, *origin)
         return ForkResult(str(folder), round)
 
-    commit, source = parent.commit(round), paths.numbered(paths.UPLOADS, round)
+    commit, source = parent.commit(round), paths.uploads(round)
     launcher.require_runnable(folder)
     listing, kept = _choose_uploads(parent, commit, exclude)
     try:
@@ -74,7 +66,7 @@ def fork(
     except FedbeamError:
         folder.delete(source, kept)
         raise
-    child = create_run(folder, info, load_plan(parent), state)
+    child = create_run(folder, parent.config(), load_plan(parent), state, *origin)
     # With the whole listing, so that the others keep their shards and add up as they did.
     attempt = begin_attempt(child, round, source, listing, left_out=listing.keys() - kept.keys())
     redone = run_attempt(attempt, launcher, progress)
@@ -96,7 +88,7 @@ def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
             "parent's noise again, and the two models' difference would have none. Start a new "
             "run, with a new seed, from the exported weights."
         )
-    if redo and parent.info.plan.noise:
+    if redo and parent.config().plan.noise:
         raise RunError(
             f"The plan of {parent} adds noise. A second release from round {round}'s uploads would "
             "spend their privacy twice, and the same noise would expose the excluded client. "
@@ -114,22 +106,24 @@ def _read_state(parent: Run, round: int) -> dict[str, bytes]:
     before = parent.commit(round - 1)
     start = None
     with contextlib.suppress(CorruptRunError):  # This round's commit may be the damaged one.
-        start = parent.start(round)
+        start = parent.inputs(round)
     if start and start.imported:
         return {name: parent.read(file) for name, file in start.files.items()}
-    return {name: parent.read_output(before, name) for name in before.state_files}
+    return {
+        name: parent.read_output(before, name) for name in before.outputs if paths.is_state(name)
+    }
 
 
-def _choose_uploads(run: Run, commit: Commit, exclude: list[str]) -> tuple[Listing, Receipts]:
+def _choose_uploads(run: Run, commit: Commit, exclude: list[str]) -> tuple[Listing, Fingerprints]:
     """Returns the round's listing, and its accepted uploads less the excluded ones."""
     listing: Listing = {}
-    accepted: Receipts = {}
+    accepted: Fingerprints = {}
     for shard, verdicts in read_shards(run, commit):
         listing |= dict.fromkeys(shard.excluded) | shard.uploads
-        accepted |= {p: r for p, r in verdicts.receipts(shard).items() if p not in verdicts.reasons}
+        accepted |= verdicts.accepted(shard)
     others = {path for shard in cut_into_shards(listing, exclude, None) for path in shard.uploads}
     kept = {path: receipt for path, receipt in accepted.items() if path in others}
-    if len(kept) < (needed := run.info.settings.min_clients):
+    if len(kept) < (needed := run.config().settings.min_clients):
         raise RunError(
             f"Without those clients round {commit.round} has {len(kept)} good uploads, and the run "
             f"needs {needed}. Exclude fewer, or fork without --exclude."
@@ -137,7 +131,7 @@ def _choose_uploads(run: Run, commit: Commit, exclude: list[str]) -> tuple[Listi
     return listing, kept
 
 
-def _copy_uploads(run: Run, commit: Commit, uploads: Receipts, target: Folder) -> None:
+def _copy_uploads(run: Run, commit: Commit, uploads: Fingerprints, target: Folder) -> None:
     batch: dict[str, bytes] = {}
     size = 0
     for path, data in _read_unchanged(run, commit, uploads):
@@ -148,12 +142,12 @@ def _copy_uploads(run: Run, commit: Commit, uploads: Receipts, target: Folder) -
     target.write_all(batch)
 
 
-def _read_unchanged(run: Run, commit: Commit, uploads: Receipts) -> Iterator[tuple[str, bytes]]:
-    folder, aggregation = run.resolve(commit.uploads or ""), load_aggregation(run, commit.inputs)
+def _read_unchanged(run: Run, commit: Commit, uploads: Fingerprints) -> Iterator[tuple[str, bytes]]:
+    folder, aggregation = run.resolve(commit.uploads), load_aggregation(run, commit.inputs)
     screen = Screen(aggregation)
     sizes = {path: size for path, (size, _) in uploads.items()}
     for path, data in zip(uploads, folder.read_each(sizes, aggregation.upload_limit), strict=True):
-        with contextlib.suppress(CheckpointError):
+        with contextlib.suppress(DataError):
             if data and (len(data), checksum(data, screen.open(data))) == uploads[path]:
                 yield path, bytes(data)
                 continue
@@ -164,7 +158,7 @@ def _read_unchanged(run: Run, commit: Commit, uploads: Receipts) -> Iterator[tup
 
 
 def _distance(parent: Run, commit: Commit, child: Run, redone: RoundResult) -> float | None:
-    with contextlib.suppress(CheckpointError, CorruptRunError):
+    with contextlib.suppress(DataError, CorruptRunError):
         old = checkpoints.decode(parent.read_output(commit, paths.SAVEPOINT))
         new = checkpoints.decode(child.read_output(redone.commit, paths.SAVEPOINT))
         return distance(old, new)

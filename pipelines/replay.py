@@ -7,19 +7,19 @@ from collections.abc import Iterable
 import apache_beam as beam
 
 from fedbeam.errors import CorruptRunError
-from fedbeam.ledger import paths, records
-from fedbeam.ledger.attempts import Shard
-from fedbeam.ledger.expiry import Expiry
-from fedbeam.ledger.ranges import select_rounds
-from fedbeam.ledger.records import Commit
-from fedbeam.ledger.run import Run
-from fedbeam.pipelines.direct_jobs import cores, fold_workers
-from fedbeam.pipelines.jobs import Launcher
-from fedbeam.pipelines.options import BeamOptions
-from fedbeam.pipelines.progress import Progress, reporting
+from fedbeam.pipelines.runners.direct import cores, fold_workers
+from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.options import BeamOptions
+from fedbeam.pipelines.runners.progress import Progress, reporting
+from fedbeam.runs import paths, records
+from fedbeam.runs.attempts import Shard
+from fedbeam.runs.expiry import Expiry
+from fedbeam.runs.history import select_rounds
+from fedbeam.runs.records import Commit
+from fedbeam.runs.run import Run
+from fedbeam.steps.replay import Replayer, RoundReplay
 from fedbeam.storage import Location, StorageOptions
-from fedbeam.transforms.replaying import Replayer, RoundReplay
-from fedbeam.transforms.rounds import FoldShards
+from fedbeam.transforms.round import FoldShards
 from fedbeam.transforms.spreading import Spread
 
 _ROUNDS_TO_FILL_A_CLUSTER = 100

@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Collection
 
 from fedbeam.errors import FedbeamError, JobError, NotReadyError, RoundError, UsageError
-from fedbeam.ledger import commits, paths, sources
-from fedbeam.ledger.attempts import Attempt
-from fedbeam.ledger.history import RoundResult, round_result
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import cut_into_shards, list_uploads
-from fedbeam.pipelines.dataflow_jobs import DataflowJob
-from fedbeam.pipelines.direct_jobs import fold_workers
-from fedbeam.pipelines.jobs import Launcher
-from fedbeam.pipelines.options import BeamOptions
-from fedbeam.pipelines.progress import Progress, reporting
+from fedbeam.pipelines.runners.dataflow import DataflowJob
+from fedbeam.pipelines.runners.direct import fold_workers
+from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.options import BeamOptions
+from fedbeam.pipelines.runners.progress import Progress, reporting
+from fedbeam.runs import commits, lineage, paths
+from fedbeam.runs.attempts import Attempt
+from fedbeam.runs.history import RoundResult, round_result
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import cut_into_shards, list_uploads
 from fedbeam.storage import Listing, Location, StorageOptions, open_folder
 from fedbeam.storage.kept import keeping_writes
-from fedbeam.transforms.rounds import RunRound
+from fedbeam.transforms.round import RunRound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +96,9 @@ def begin_attempt(
     exclude: Collection[str] = (),
     left_out: Collection[str] = (),
 ) -> Attempt:
-    start, settings = run.start(round), run.info.settings
+    start, settings = run.inputs(round), run.config().settings
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
-    if source == paths.numbered(paths.UPLOADS, round):
+    if source == paths.uploads(round):
         left_out = [*left_out, *start.stale]
     shards = cut_into_shards(listing, exclude, settings.shard_size, left_out)
     if (count := sum(len(shard.uploads) for shard in shards)) < settings.min_clients:
@@ -112,7 +112,7 @@ def begin_attempt(
 def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None) -> RoundResult:
     run, shards = attempt.run, attempt.counts.shards
     try:
-        with reporting(progress, attempt.folded_shards, shards):
+        with reporting(progress, attempt.count_folded_shards, shards):
             workers = fold_workers(run, shards)
             launcher.run(RunRound(attempt), name=_job_name(attempt), workers=workers)
     except FedbeamError as error:
@@ -127,7 +127,7 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
             f"The job for round {attempt.round} of {run} ended without a commit. Check that its "
             "workers use the same storage as this machine, then run it again."
         )
-    commit = commits.finish_publishing(run, run.commit(attempt.round))
+    commit = commits.finish_publishing(run, attempt.round)
     if commit.attempt != attempt.id:
         attempt.discard()
         return _already_done(run, attempt.round)
@@ -167,7 +167,7 @@ def _open_round(
             "next round. Say which round they are for."
         )
     run = Run.open(location, options)
-    last = commits.finish_publishing(run, run.head()).round
+    last = commits.open_round(run) - 1
     if round is not None and round <= run.info.first_round:
         first = run.info.first_round + 1
         raise UsageError(f"{run} has no round {round} to run: its first is round {first}.")
@@ -177,14 +177,14 @@ def _open_round(
 
 
 def _begin(run: Run, round: int, updates: Location | None, exclude: Collection[str]) -> Attempt:
-    own = paths.numbered(paths.UPLOADS, round)
+    own = paths.uploads(round)
     folder = run.folder / own if updates is None else run.open_beside(updates)
     listing = list_uploads(folder)
     if updates is not None:
-        sources.require_uncounted(run, round, folder, listing)
-    return begin_attempt(run, round, sources.source_name(run, folder), listing, exclude)
+        lineage.require_uncounted(run, round, folder, listing)
+    return begin_attempt(run, round, run.source_name(folder), listing, exclude)
 
 
 def _already_done(run: Run, round: int) -> RoundResult:
-    commit = commits.finish_publishing(run, run.commit(round))
+    commit = commits.finish_publishing(run, round)
     return dataclasses.replace(round_result(run, commit), already_done=True)

@@ -4,18 +4,18 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
+from fedbeam.clients.population import Population, find_population
 from fedbeam.errors import NotReadyError, RoundError, UsageError
-from fedbeam.ledger import commits, paths, records
-from fedbeam.ledger.history import RoundResult
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import client_name, list_uploads
-from fedbeam.pipelines.direct_jobs import cores
-from fedbeam.pipelines.jobs import Launcher
-from fedbeam.pipelines.options import BeamOptions
-from fedbeam.pipelines.progress import Progress, reporting
 from fedbeam.pipelines.round import run_round
+from fedbeam.pipelines.runners.direct import cores
+from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.options import BeamOptions
+from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.pipelines.simulate_cache import release_past_uploads
-from fedbeam.pipelines.simulate_data import Population, find_population
+from fedbeam.runs import commits, paths, records
+from fedbeam.runs.history import RoundResult
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import client_name, list_uploads
 from fedbeam.storage import Folder, Location, StorageOptions
 from fedbeam.transforms.simulate import (
     Client,
@@ -83,7 +83,7 @@ def _check_counts(
 ) -> None:
     if rounds < 1:
         raise UsageError(f"Cannot simulate {rounds} rounds. Give 1 or more.")
-    if clients < (least := run.info.settings.min_clients):
+    if clients < (least := run.config().settings.min_clients):
         raise UsageError(
             f"--clients {clients} is below the run's --min-clients. Give {least} or more."
         )
@@ -96,7 +96,7 @@ def _check_counts(
 
 
 def _rounds_to_run(run: Run, rounds: int, request: str) -> range:
-    last = commits.finish_publishing(run, run.head()).round
+    last = commits.open_round(run) - 1
     path = f"{paths.PRIVATE}/{_GOAL}"
     if run.folder.exists(path):
         goal = records.load(run.folder.read(path), _Goal, run.folder.locate(path))
@@ -115,7 +115,7 @@ def _run_clients(
     progress: Progress | None,
 ) -> list[Failure]:
     """Runs those that have no upload yet. An upload appears whole or not at all."""
-    uploads = run.folder / paths.numbered(paths.UPLOADS, number)
+    uploads = run.folder / paths.uploads(number)
     done = set(map(client_name, list_uploads(uploads)))
     waiting = [client for client in sample if client.name not in done]
     if not waiting or run.is_committed(number):
@@ -123,7 +123,7 @@ def _run_clients(
     release_past_uploads(run, number)
     notes = paths.scratch(number, records.new_id())
     job = SimulateClients(
-        SimulatedRound(run, number, run.start(number).files, data, notes), waiting
+        SimulatedRound(run, number, run.inputs(number).files, data, notes), waiting
     )
     try:
         with reporting(progress, lambda: len(list_uploads(uploads)) - len(done), len(waiting)):
@@ -145,6 +145,6 @@ def _finish_round(
             raise
         raise RoundError(
             f"Round {number} has fewer good uploads than the run's --min-clients, "
-            f"{run.info.settings.min_clients}, as {len(failures):,} of its clients failed "
+            f"{run.config().settings.min_clients}, as {len(failures):,} of its clients failed "
             f"({failures[0].client}: {failures[0].reason}). Mend their data, or raise --clients."
         ) from error

@@ -12,15 +12,15 @@ from fedbeam.errors import (
     StorageError,
     UsageError,
 )
-from fedbeam.ledger import commits, paths
-from fedbeam.ledger.history import RoundResult
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import count_clients, is_upload
-from fedbeam.pipelines.jobs import Launcher
-from fedbeam.pipelines.options import BeamOptions
 from fedbeam.pipelines.round import run_round
+from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.options import BeamOptions
+from fedbeam.runs import commits, paths
+from fedbeam.runs.history import RoundResult
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import count_clients, is_upload
+from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Location, StorageOptions
-from fedbeam.transforms.loading import load_plan
 
 _LOCAL_PAUSE, _REMOTE_PAUSE, _LONGEST_PAUSE = 0.05, 1.0, 60.0
 # A large folder is listed less often, so that listing takes at most this share of the time.
@@ -38,7 +38,7 @@ class Watcher:
         options: BeamOptions = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        if goal < (least := run.info.settings.min_clients):
+        if goal < (least := run.config().settings.min_clients):
             raise UsageError(
                 f"The goal {goal} is below the run's --min-clients. Give {least} or more."
             )
@@ -47,17 +47,17 @@ class Watcher:
         self._deadline, self._options, self._clock = deadline, options, clock
         self._seen: dict[str, tuple] = {}
         self._fell_short: dict[str, tuple] | None
-        self._open(commits.finish_publishing(run, run.head()).round + 1)
+        self._open(commits.open_round(run))
 
     def due(self) -> bool:
         """Whether to call `finish_round` now. Never for uploads that have already fallen short."""
         if self.run.is_committed(self.round):
             return True
-        found = self.run.folder.versions(paths.numbered(paths.UPLOADS, self.round))
-        stale = set(self.run.start(self.round).stale if found else ())
+        found = self.run.folder.versions(paths.uploads(self.round))
+        stale = set(self.run.inputs(self.round).stale if found else ())
         self._seen = {p: version for p, version in found.items() if is_upload(p) and p not in stale}
         overdue = self._deadline is not None and self._clock() - self._opened >= self._deadline
-        needed = self.run.info.settings.min_clients if overdue else self.goal
+        needed = self.run.config().settings.min_clients if overdue else self.goal
         return count_clients(self._seen) >= needed and self._seen != self._fell_short
 
     def finish_round(self) -> RoundResult:

@@ -1,3 +1,3 @@
-from .rounds import CommitRound, FoldShards, RunRound
+from .round import CommitRound, FoldShards, RunRound
 
 __all__ = ["CommitRound", "FoldShards", "RunRound"]

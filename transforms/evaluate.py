@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import apache_beam as beam
 
-from fedbeam.ledger.records import Start
+from fedbeam.runs.records import RoundInputs
 from fedbeam.transforms.evaluating import Evaluator
 from fedbeam.transforms.simulate import Client
 from fedbeam.transforms.spreading import Spread
 
 _CLIENTS_IN_A_BATCH = 16
 
-_Batch = tuple[int, Start, Sequence[Client]]
+_Batch = tuple[int, RoundInputs, Sequence[Client]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,12 +41,12 @@ def _batches(round: int, evaluator: Evaluator, clients: Sequence[Client]) -> Ite
         yield round, start, clients[at : at + _CLIENTS_IN_A_BATCH]
 
 
-def _run_batch(batch: _Batch, evaluator: Evaluator) -> tuple[int, Start]:
+def _run_batch(batch: _Batch, evaluator: Evaluator) -> tuple[int, RoundInputs]:
     round, start, clients = batch
     evaluator.run_clients(round, start, clients)
     return round, start
 
 
-def _any_one(starts: Iterable[Start | None]) -> Start | None:
+def _any_one(starts: Iterable[RoundInputs | None]) -> RoundInputs | None:
     """All of a round's batches have the same start."""
     return next(filter(None, starts), None)

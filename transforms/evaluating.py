@@ -5,21 +5,21 @@ import json
 from collections.abc import Iterable
 
 from fedbeam import checkpoints
-from fedbeam.checkpoints.names import model_weights
+from fedbeam.checkpoints.tensors import model_weights
 from fedbeam.engine import server
-from fedbeam.engine.seeds import Seed
 from fedbeam.errors import NotReadyError, PlanError, RoundError
-from fedbeam.ledger import paths, records
-from fedbeam.ledger.attempts import Attempt
-from fedbeam.ledger.evaluations import Evaluation, write_evaluation
-from fedbeam.ledger.records import Start, StoredFile
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import read_savepoint
-from fedbeam.ledger.uploads import cut_into_shards, list_uploads
+from fedbeam.privacy.seeds import Seed
+from fedbeam.runs import paths, records
+from fedbeam.runs.attempts import Attempt
+from fedbeam.runs.evaluations import Evaluation, write_evaluation
+from fedbeam.runs.history import read_savepoint
+from fedbeam.runs.records import RoundInputs, StoredFile
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import cut_into_shards, list_uploads
+from fedbeam.steps import folding, stepping
+from fedbeam.steps.tasks import load_plan, state_files
 from fedbeam.storage import Folder
-from fedbeam.transforms import folding, stepping
 from fedbeam.transforms.evaluation_state import evaluation_state
-from fedbeam.transforms.loading import load_plan, state_files
 from fedbeam.transforms.simulate import Client, Failure, SimulatedRound
 
 _OUTCOMES = "outcomes"
@@ -42,21 +42,21 @@ class Evaluator:
     data: Folder
     name: str
 
-    def prepare(self, round: int) -> Start:
+    def prepare(self, round: int) -> RoundInputs:
         plan = load_plan(self.scratch)
         initial = checkpoints.decode(read_savepoint(self.scratch, 0))
         savepoint = evaluation_state(plan, initial, self.run, round)
         files = state_files(server.prepare(plan, savepoint, Seed.draw()))
         folder = f"{paths.numbered(paths.STATE, round)}/{records.new_id()}"
         self.scratch.folder.write_all({f"{folder}/{name}": data for name, data in files.items()})
-        return Start({name: StoredFile.of(f"{folder}/{name}", files[name]) for name in files})
+        return RoundInputs({name: StoredFile.of(f"{folder}/{name}", files[name]) for name in files})
 
-    def run_clients(self, round: int, start: Start, clients: Iterable[Client]) -> None:
+    def run_clients(self, round: int, start: RoundInputs, clients: Iterable[Client]) -> None:
         simulated = SimulatedRound(self.scratch, round, start.files, self.data, _failures(round))
         for client in clients:
             simulated.run_client(client)
 
-    def finish(self, round: int, start: Start) -> None:
+    def finish(self, round: int, start: RoundInputs) -> None:
         """Aggregates the uploads, and stores the evaluation. One bad round stops no other."""
         folder = self.scratch.folder / _failures(round)
         failures = [records.load(folder.read(note), Failure, note) for note in list_uploads(folder)]
@@ -74,9 +74,9 @@ class Evaluator:
     def finished_rounds(self) -> int:
         return len(list_uploads(self.scratch.folder / _OUTCOMES))
 
-    def _aggregate(self, round: int, start: Start, failures: list[Failure]) -> Evaluation:
+    def _aggregate(self, round: int, start: RoundInputs, failures: list[Failure]) -> Evaluation:
         """Adds the clients whose upload is rejected to `failures`."""
-        source = paths.numbered(paths.UPLOADS, round)
+        source = paths.uploads(round)
         shards = cut_into_shards(list_uploads(self.scratch.folder / source), (), None)
         attempt = Attempt.begin(self.scratch, round, start, source, shards)
         partials = [folding.fold_shard(attempt, shard) for shard in attempt.shards]

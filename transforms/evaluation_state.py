@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors, TensorSpec
-from fedbeam.checkpoints.names import model_weights
+from fedbeam.checkpoints.tensors import model_weights
 from fedbeam.engine.plan import Plan
 from fedbeam.errors import CheckpointError, PlanError, UsageError
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import read_savepoint
+from fedbeam.runs.history import read_savepoint
+from fedbeam.runs.run import Run
 
 
 def evaluation_state(plan: Plan, initial: Tensors, run: Run, round: int) -> bytes:

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 import apache_beam as beam
 
 from fedbeam import checkpoints
-from fedbeam.engine.client.records import RecordsError, read_records
 from fedbeam.engine.plan import Plan
-from fedbeam.errors import GraphError, MissingFileError
-from fedbeam.ledger import paths, records
-from fedbeam.ledger.records import Files, StoredFile
-from fedbeam.ledger.run import Run
+from fedbeam.errors import DataError, GraphError, MissingFileError
+from fedbeam.formats.tfrecord import read_records
+from fedbeam.runs import paths, records
+from fedbeam.runs.records import Files, StoredFile
+from fedbeam.runs.run import Run
+from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Folder
-from fedbeam.transforms.loading import load_plan
 from fedbeam.transforms.spreading import Spread
 
 if TYPE_CHECKING:
-    from fedbeam.engine.client.runner import ClientRunner
+    from fedbeam.clients.graphs.runner import ClientRunner
 
 EVERY_COLLECTION = ""
 
@@ -59,12 +59,12 @@ class SimulatedRound:
     def run_client(self, client: Client) -> None:
         try:
             upload = self._train(client)
-        except (GraphError, MissingFileError, RecordsError) as error:
+        except (GraphError, MissingFileError, DataError) as error:
             note = records.dump(Failure(client.name, str(error)))
             name = records.sha256(ascii(client.name).encode())
             self.run.folder.write(f"{self.failures}/{name}.json", note, durable=False)
         else:
-            path = f"{paths.numbered(paths.UPLOADS, self.round)}/{client.upload}"
+            path = f"{paths.uploads(self.round)}/{client.upload}"
             self.run.folder.write(path, upload, durable=False)
 
     def _train(self, client: Client) -> bytes:
@@ -75,7 +75,7 @@ class SimulatedRound:
             self._slice,
         )
         # A V1 plan names a secure tensor with the ":0", and a V2 plan without it.
-        suffix = ":0" if self.run.info.settings.phase == "v2" else ""
+        suffix = ":0" if self.run.config().settings.phase == "v2" else ""
         secure = {name.removesuffix(suffix): tensor for name, tensor in update.secure.items()}
         return checkpoints.encode({**update.plain, **secure})
 
@@ -106,7 +106,7 @@ def load_client_runner(run: Run) -> "ClientRunner":
 
 @functools.lru_cache(maxsize=1)
 def _runner(plan: Plan) -> "ClientRunner":
-    from fedbeam.engine.client.runner import ClientRunner
+    from fedbeam.clients.graphs.runner import ClientRunner
 
     return ClientRunner(plan.client_plan)
 

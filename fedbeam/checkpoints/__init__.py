@@ -1,8 +1,7 @@
 """TensorFlow's single-file checkpoint format, read and written without TensorFlow."""
 
-from fedbeam.checkpoints.envelopes import gunzip
 from fedbeam.checkpoints.reader import Checkpoint, CheckpointReader, decode
-from fedbeam.checkpoints.specs import Tensors, TensorSpec
+from fedbeam.checkpoints.tensors import Tensors, TensorSpec
 from fedbeam.checkpoints.writer import encode
 
-__all__ = ["Checkpoint", "CheckpointReader", "TensorSpec", "Tensors", "decode", "encode", "gunzip"]
+__all__ = ["Checkpoint", "CheckpointReader", "TensorSpec", "Tensors", "decode", "encode"]

@@ -3,8 +3,9 @@
 import numpy as np
 
 from fedbeam.checkpoints import table
-from fedbeam.checkpoints.specs import DTYPE_NUMBERS, RAW_DTYPES, VALUE_FIELD_NUMBERS, Tensors
-from fedbeam.checkpoints.wire import Buffer, field, varints
+from fedbeam.checkpoints.table import field, varints
+from fedbeam.checkpoints.tensors import DTYPE_NUMBERS, RAW_DTYPES, VALUE_FIELD_NUMBERS, Tensors
+from fedbeam.compression import Buffer
 from fedbeam.errors import CheckpointError
 from fedbeam.protos import tensors_pb2 as pb
 

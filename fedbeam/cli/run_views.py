@@ -9,9 +9,9 @@ from fedbeam.cli.summaries import round_json
 from fedbeam.reporting.metrics import by_interest, main_metrics
 
 if TYPE_CHECKING:
-    from fedbeam.ledger.evaluations import Evaluation
     from fedbeam.reporting.health import Rejections
     from fedbeam.reporting.status import Status
+    from fedbeam.runs.evaluations import Evaluation
 
 _METRICS_SHOWN, _REASONS_SHOWN, _CONCERNS_SHOWN = 4, 10, 5
 _WIDEST_CELL, _WIDEST_LINE = 32, 300

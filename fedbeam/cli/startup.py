@@ -8,7 +8,7 @@ import logging
 import sys
 import warnings
 
-from fedbeam.engine import imports
+from fedbeam.compat import imports
 
 # Beam imports these where they are installed, for its cloud connectors.
 _UNUSED_BY_DIRECT_JOBS = ("apitools", "azure", "boto3", "google.api_core")

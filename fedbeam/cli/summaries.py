@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from fedbeam.cli.printing import metric_value, say, table
 
 if TYPE_CHECKING:
-    from fedbeam.ledger.history import RoundResult
+    from fedbeam.runs.history import RoundResult
 
 _REJECTIONS_SHOWN = 5
 

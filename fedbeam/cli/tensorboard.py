@@ -8,8 +8,8 @@ from fedbeam.cli.printing import note
 from fedbeam.errors import FedbeamError
 
 if TYPE_CHECKING:
-    from fedbeam.ledger.history import RoundResult
     from fedbeam.reporting.tensorboard import EventFiles
+    from fedbeam.runs.history import RoundResult
 
 OnRound = Callable[["RoundResult"], None]
 

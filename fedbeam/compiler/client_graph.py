@@ -4,12 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler import graph_io
 from fedbeam.compiler.checks import no_aggregation_error
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.inlining import inline
 from fedbeam.compiler.plan_parts import tensor_message
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2
 
 _EXTERNAL_DATASET = """

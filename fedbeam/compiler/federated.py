@@ -5,14 +5,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from fedbeam.engine.imports import muted_stderr, paused_collector
-from fedbeam.engine.tensorflow import tf
-from fedbeam.errors import FedbeamError
-
-
-class MissingTffError(FedbeamError, ImportError):
-    """TensorFlow Federated cannot be imported."""
-
+from fedbeam.compat.imports import muted_stderr, paused_collector
+from fedbeam.compat.tensorflow import tf
+from fedbeam.errors import MissingTffError
 
 try:
     with muted_stderr(), paused_collector():

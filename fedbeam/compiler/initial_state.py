@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.checks import check_initialize, refusing
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.inlining import as_local, evaluate
 from fedbeam.compiler.nodes import Nodes, ancestors
 from fedbeam.compiler.values import STATE, tensor_specs, to_tensors
 from fedbeam.engine.graphs.graph import node_name
-from fedbeam.engine.tensorflow import tf
 
 
 def initial_tensors(initial: Any, state_type: tff.Type) -> dict[str, np.ndarray]:

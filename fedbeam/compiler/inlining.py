@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.nodes import Nodes, ancestors
 from fedbeam.engine.graphs.graph import node_name
-from fedbeam.engine.tensorflow import tf
 
 
 def as_local(computation: tff.Computation) -> tff.Computation:

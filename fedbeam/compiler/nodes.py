@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.graphs.graph import node_name
-from fedbeam.engine.tensorflow import tf
 
 Nodes = Mapping[str, tf.compat.v1.NodeDef]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from google.protobuf import any_pb2
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2, tensors_pb2
 
 

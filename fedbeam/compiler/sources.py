@@ -7,9 +7,9 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import computation_pb2, tff
 from fedbeam.compiler.user_code import user_code
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import PlanError
 
 MapReduceForm = tff.backends.mapreduce.MapReduceForm

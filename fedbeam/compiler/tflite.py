@@ -2,9 +2,9 @@
 
 import logging
 
+from fedbeam.compat.imports import muted_stderr
+from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.graphs.graph import node_name
-from fedbeam.engine.imports import muted_stderr
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2
 
 _LOG = logging.getLogger(__name__)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.client_graph import ClientWork
 from fedbeam.compiler.federated import tff
@@ -19,7 +20,6 @@ from fedbeam.compiler.v1_variables import (
     read,
 )
 from fedbeam.compiler.values import METRICS, STATE, tensor_specs
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2
 
 Form: TypeAlias = tff.backends.mapreduce.MapReduceForm

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.inlining import evaluate
 from fedbeam.compiler.values import leaves, tensor_specs
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler import graph_io
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import plan_pb2
 
 # By the name that each has in a checkpoint.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler import graph_io
 from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.client_graph import ClientWork
@@ -12,7 +13,6 @@ from fedbeam.compiler.inlining import as_local, inline
 from fedbeam.compiler.plan_parts import tensor_message
 from fedbeam.compiler.v2_intrinsics import INTERMEDIATE_STATE, Intrinsics, read_intrinsics
 from fedbeam.compiler.values import METRICS, STATE, tensor_specs
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
 

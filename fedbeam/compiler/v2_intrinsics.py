@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.plan_parts import spec_message
 from fedbeam.compiler.values import leaves, tensor_specs, unplaced
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
 

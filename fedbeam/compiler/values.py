@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import CheckpointError, PlanError
 
 STATE = "server"

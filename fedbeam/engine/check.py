@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import operator
 
-from fedbeam.checkpoints import CheckpointReader, TensorSpec, gunzip
+from fedbeam.checkpoints import CheckpointReader, TensorSpec
 from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
+from fedbeam.compat.op_registry import op_definition
+from fedbeam.compression import gunzip
 from fedbeam.engine.graphs.graph import Graph
 from fedbeam.engine.graphs.noise import Noise, find_noise
-from fedbeam.engine.graphs.op_registry import op_definition
 from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.seeds import Seed
-from fedbeam.errors import CheckpointError, PlanError
+from fedbeam.errors import CheckpointError, DataError, PlanError
+from fedbeam.privacy.seeds import Seed
 
 _APPEND_OPS = {"AppendSlices", "MergeAppendedSlices"}
 
@@ -90,7 +91,7 @@ def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
             checkpoint = CheckpointReader(plan.state.values()).open(savepoint)
             for tensor in plan.state:
                 checkpoint.tensor(tensor)
-    except CheckpointError as error:
+    except DataError as error:
         raise CheckpointError(
             f"{name} does not fit the plan: {error}. Use the initial checkpoint that was made "
             "with this plan, or a savepoint of one of its runs."

@@ -10,15 +10,15 @@ import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Checkpoint, Tensors
-from fedbeam.checkpoints.bulk import BulkReader, Hollow, OpenFile, TaintedError
-from fedbeam.checkpoints.comparison import newly_non_finite
+from fedbeam.checkpoints.tensors import newly_non_finite
+from fedbeam.checkpoints.tiles import BulkReader, Hollow, OpenFile, TaintedError
 from fedbeam.engine import v1
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.plan import Plan
 from fedbeam.engine.screening import Screen, Upload, checksum
-from fedbeam.engine.seeds import Seed
 from fedbeam.engine.sums import Sums
-from fedbeam.errors import CheckpointError, GraphError
+from fedbeam.errors import CheckpointError, DataError, GraphError
+from fedbeam.privacy.seeds import Seed
 
 Uploads = Callable[[Callable[[int], bool] | None], Iterable[Upload | OpenFile]]
 """Reads a shard's uploads in order, as often as it is called. It may leave open, and unread, those
@@ -116,7 +116,7 @@ class Folding:
                     if graph:
                         graph.add(update)
                     sums.add(update)
-                except CheckpointError as error:
+                except DataError as error:
                     if isinstance(upload, Hollow):
                         raise TaintedError from None
                     reasons[index] = str(error)

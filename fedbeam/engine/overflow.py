@@ -24,11 +24,6 @@ Peak = tuple[float, str]
 """An update's largest value as a share of the dtype's range, and the tensor that has it."""
 
 
-class SumOverflowError(Exception):
-    def __init__(self, totals: Collection[str]) -> None:
-        self.totals = totals
-
-
 def peak(
     aggregation: Aggregation, overflowed: Collection[str], update: Checkpoint, accumulated: Tensors
 ) -> Peak:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Literal
 from google.protobuf import any_pb2
 from google.protobuf.message import DecodeError
 
-from fedbeam.checkpoints import TensorSpec, gunzip
+from fedbeam.checkpoints import TensorSpec
+from fedbeam.compression import gunzip
 from fedbeam.engine import intrinsics, v1_analysis, v1_steps
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.graphs.graph import Graph
 from fedbeam.engine.graphs.restores import Restore, find_restores
-from fedbeam.errors import CheckpointError, PlanError
+from fedbeam.errors import DataError, PlanError
 from fedbeam.protos import plan_pb2 as pb
 from fedbeam.protos.graphs_pb2 import GraphDef
 
@@ -53,7 +54,7 @@ class Plan:
         """Makes a whole message of the bare causes that analysing a plan raises."""
         try:
             yield
-        except (PlanError, CheckpointError, DecodeError) as error:
+        except (PlanError, DataError, DecodeError) as error:
             if str(error).startswith(f"{self.name} cannot run"):
                 raise
             cause = "it is no Federated Compute plan" if isinstance(error, DecodeError) else error

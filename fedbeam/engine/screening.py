@@ -4,7 +4,7 @@ import numpy as np
 
 from fedbeam.checkpoints import Checkpoint, CheckpointReader
 from fedbeam.checkpoints.table import crc32c
-from fedbeam.checkpoints.wire import Buffer
+from fedbeam.compression import Buffer
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.errors import CheckpointError
 

@@ -10,16 +10,14 @@ import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Checkpoint, CheckpointReader, Tensors
-from fedbeam.checkpoints.comparison import distance, newly_non_finite
-from fedbeam.checkpoints.names import state_names
+from fedbeam.checkpoints.tensors import distance, newly_non_finite, state_names
 from fedbeam.engine import intrinsics, v1, v2
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.graphs.select import Slices
-from fedbeam.engine.overflow import SumOverflowError
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.seeds import Seed
 from fedbeam.engine.sums import Sums
-from fedbeam.errors import CheckpointError, GraphError, RoundError
+from fedbeam.errors import DataError, GraphError, RoundError, SumOverflowError
+from fedbeam.privacy.seeds import Seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +111,7 @@ class _Merge:
 
     def check(self, diverged: Iterable[str] = ()) -> None:
         if overflowed := [*self.sums.overflowed(), *diverged]:
-            raise SumOverflowError(overflowed)
+            raise SumOverflowError("", tuple(overflowed))
 
 
 def _keep_modular_sums_in_range(
@@ -138,7 +136,7 @@ def _keep_modular_sums_in_range(
 def _read_state(savepoint: bytes) -> Tensors:
     try:
         tensors = checkpoints.decode(savepoint)
-    except CheckpointError:  # A plan may keep no state, or keep it in a format of its own.
+    except DataError:  # A plan may keep no state, or keep it in a format of its own.
         return {}
     return {name: tensors[name] for name in state_names(tensors)}
 

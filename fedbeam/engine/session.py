@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 from fedbeam.engine import server, v1, v2
 from fedbeam.engine.graphs.select import Slices
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.seeds import Seed
 from fedbeam.errors import UsageError
+from fedbeam.privacy.seeds import Seed
 
 
 class Session:

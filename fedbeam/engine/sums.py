@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint
-from fedbeam.checkpoints.alignment import LARGE_BYTES, aligned_empty
-from fedbeam.checkpoints.bulk import Hollow
-from fedbeam.checkpoints.tiling import BULK_DTYPE
+from fedbeam.checkpoints.tensors import LARGE_BYTES, aligned_empty
+from fedbeam.checkpoints.tiles import BULK_DTYPE, Hollow
 from fedbeam.engine.aggregation import Term
 
 # Small tensors are joined, up to this size, and added in one call.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint, Tensors
-from fedbeam.checkpoints.alignment import aligned_copy
+from fedbeam.checkpoints.tensors import aligned_copy
 from fedbeam.engine import v1_steps
 from fedbeam.engine.graphs.select import Slices, build_slices
 from fedbeam.engine.plan import Plan, Role

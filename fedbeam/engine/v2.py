@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fedbeam.checkpoints import Tensors
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.seeds import Seed
+from fedbeam.privacy.seeds import Seed
 
 
 def prepare(plan: Plan, savepoint: bytes, seed: Seed) -> tuple[bytes | None, bytes | None]:

@@ -3,21 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from fedbeam.clients.protocol import check_name
 from fedbeam.compiler import compile_next
 from fedbeam.compiler.checks import check_next
 from fedbeam.compiler.client_data import Selectors, as_preprocessing, example_selectors
 from fedbeam.compiler.federated import tff
-from fedbeam.errors import FedbeamError, PlanError
+from fedbeam.errors import CallError, ComputationError, PlanError
 from fedbeam.protos import Plan
-from fedbeam.serving.protocol import check_name
-
-
-class CallError(FedbeamError, TypeError):
-    """A computation was called with the wrong arguments, or in the wrong context."""
-
-
-class ComputationError(PlanError, TypeError):
-    """A computation has not the form of a round."""
 
 
 class FederatedComputation(tff.Computation):

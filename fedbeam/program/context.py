@@ -11,19 +11,19 @@ from fedbeam import checkpoints
 from fedbeam.compiler.client_data import example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import to_tensors
-from fedbeam.errors import UsageError
-from fedbeam.ledger import paths
-from fedbeam.ledger.history import RoundResult
-from fedbeam.ledger.run import Run
-from fedbeam.pipelines.jobs import Launcher
-from fedbeam.pipelines.options import BeamOptions
+from fedbeam.errors import CallError, ClosedError, UsageError
+from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.simulate import simulate
 from fedbeam.pipelines.watch import Watcher
 from fedbeam.program import references
-from fedbeam.program.computation import CallError, FederatedComputation
+from fedbeam.program.computation import FederatedComputation
 from fedbeam.program.data_sources import Selection
 from fedbeam.program.runs import Runs, start_from
-from fedbeam.program.worker import ClosedError, Worker
+from fedbeam.program.worker import CLOSED, Worker
+from fedbeam.runs import paths
+from fedbeam.runs.history import RoundResult
+from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint, File
 from fedbeam.serving.rounds import serve_round
 from fedbeam.serving.server import DeviceServer
@@ -126,7 +126,7 @@ class FederatedContext(tff.program.FederatedContext):
         start_from(run, state, simulated=selection.source.data is not None)
         while (result := self._gather(run, computation.name, selection)) is None:
             if self._worker.stop.is_set():
-                raise ClosedError
+                raise ClosedError(CLOSED)
         return checkpoints.decode(run.read_output(result.commit, paths.SAVEPOINT))
 
     def _gather(self, run: Run, task: str, selection: Selection) -> RoundResult | None:

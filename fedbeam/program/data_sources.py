@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
+from fedbeam.clients.protocol import check_name
 from fedbeam.compiler.client_data import EXAMPLES, Selectors, example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.errors import UsageError
 from fedbeam.protos import ExampleSelector
-from fedbeam.serving.protocol import check_name
 from fedbeam.storage import Location, open_folder
 
 

@@ -8,8 +8,8 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.graphs.graph import node_name
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos import Plan
 
 _GRAPHS = (

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from fedbeam.checkpoints import Tensors
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import METRICS, STATE, from_tensors, leaves, unplaced
-from fedbeam.engine.tensorflow import tf
 
 Savepoint = concurrent.futures.Future[Tensors]
 _Struct = tff.structure.Struct

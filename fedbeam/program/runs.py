@@ -5,15 +5,15 @@ import numpy as np
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
 from fedbeam.errors import PlanError, RunError
-from fedbeam.ledger import commits, paths
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import list_uploads
-from fedbeam.pipelines.init import import_savepoint, init_run
 from fedbeam.program.fingerprint import fingerprint
 from fedbeam.protos import Plan
+from fedbeam.runs import commits, paths
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import list_uploads
 from fedbeam.serving.inbox import is_from_device
+from fedbeam.steps.init import import_savepoint, init_run
+from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Folder
-from fedbeam.transforms.loading import load_plan
 
 
 class Runs:
@@ -55,8 +55,8 @@ def start_from(run: Run, state: Tensors, *, simulated: bool) -> None:
     Those are what devices have sent for this state, and only if the round is one with devices.
     An import sets all uploads aside.
     """
-    round = commits.finish_publishing(run, run.head()).round + 1
-    start, uploads = run.start(round), paths.numbered(paths.UPLOADS, round)
+    round = commits.open_round(run)
+    start, uploads = run.inputs(round), paths.uploads(round)
     found, stale = set(list_uploads(run.folder / uploads)), set(start.stale)
     not_from_devices = {path for path in found if not is_from_device(path)}
     unwanted = found | stale if simulated else not_from_devices - stale

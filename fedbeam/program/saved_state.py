@@ -7,7 +7,7 @@ Beam needs the later versions.
 
 from typing import Any
 
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 
 
 def mend_saving() -> None:

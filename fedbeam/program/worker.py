@@ -7,21 +7,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fedbeam.errors import RoundError
+from fedbeam.errors import ClosedError, RoundError
 
 _GLANCE_SECONDS = 0.1
+CLOSED = (
+    "The FederatedContext was closed before this round was done. "
+    "Call computations, and await their results, within its `with` block."
+)
 _CANCELLED = (
     "A value in this round's state was cancelled before it was computed. "
     "Await it, or the round, before the event loop that computes it ends."
 )
-
-
-class ClosedError(RoundError):
-    def __init__(self) -> None:
-        super().__init__(
-            "The FederatedContext was closed before this round was done. "
-            "Call computations, and await their results, within its `with` block."
-        )
 
 
 class Worker:
@@ -35,7 +31,7 @@ class Worker:
 
     def submit(self, job: Callable[[], Any]) -> concurrent.futures.Future:
         if self.stop.is_set():
-            raise ClosedError
+            raise ClosedError(CLOSED)
         future: concurrent.futures.Future = concurrent.futures.Future()
         self._jobs.put((job, future))
         return future
@@ -44,7 +40,7 @@ class Worker:
         """For a job that needs a result from elsewhere, which may never come."""
         while not concurrent.futures.wait([future], _GLANCE_SECONDS).done:
             if self.stop.is_set():
-                raise ClosedError
+                raise ClosedError(CLOSED)
         return future.result()
 
     def close(self) -> None:
@@ -56,7 +52,7 @@ class Worker:
         for job, future in iter(self._jobs.get, None):
             try:
                 if self.stop.is_set():
-                    raise ClosedError
+                    raise ClosedError(CLOSED)
                 future.set_result(job())
             except (asyncio.CancelledError, concurrent.futures.CancelledError):
                 # Passed on as it is, it would look as if whoever awaits the round was cancelled.

@@ -8,8 +8,8 @@ from fedbeam.checkpoints import CheckpointReader
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.fold import Folding
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.seeds import Seed
-from fedbeam.errors import CheckpointError
+from fedbeam.errors import DataError
+from fedbeam.privacy.seeds import Seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ def judge(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:
                 examine(data)
         else:
             CheckpointReader(plan.state.values()).open(data)
-    except CheckpointError as error:
+    except DataError as error:
         reason = str(error)
     if not is_upload:
         return Acceptance("savepoint", reason is None, reason, [])

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedbeam.checkpoints import Checkpoint, Tensors
-from fedbeam.checkpoints.names import model_weights
+from fedbeam.checkpoints.tensors import model_weights
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.plan import Plan
 

@@ -9,13 +9,13 @@ import numpy as np
 import safetensors.numpy
 
 from fedbeam import checkpoints
-from fedbeam.checkpoints.names import model_weights
+from fedbeam.checkpoints.tensors import model_weights
 from fedbeam.errors import CheckpointError, RunError, UsageError
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.savepoints import read_savepoint, select_savepoints
 from fedbeam.reporting.tensors import decode_file
+from fedbeam.runs.history import read_savepoint, select_savepoints
+from fedbeam.runs.run import Run
+from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Location, StorageOptions, read_file
-from fedbeam.transforms.loading import load_plan
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ import dataclasses
 import statistics
 from collections.abc import Iterator, Sequence
 
-from fedbeam.ledger.history import RoundResult
 from fedbeam.reporting.metrics import first_non_finite
+from fedbeam.runs.history import RoundResult
 
 _JUMP = 3.0
 _ROUNDS_COMPARED, _FEWEST_COMPARED = 10, 3

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from fedbeam.checkpoints.comparison import TensorDifference, compare
+from fedbeam.checkpoints.tensors import TensorDifference, compare
 from fedbeam.engine.plan import Plan
-from fedbeam.errors import CheckpointError, MissingFileError
+from fedbeam.errors import DataError, MissingFileError
 from fedbeam.reporting.acceptance import Acceptance, judge
 from fedbeam.reporting.tensors import TensorSummary, decode_file, summarize
 from fedbeam.storage import Location, StorageOptions, read_file
@@ -35,7 +35,7 @@ def inspect_file(
     data = _read(file, storage_options)
     try:
         tensors = decode_file(data, str(file))
-    except CheckpointError:
+    except DataError:
         if plan is None:
             raise
         tensors = {}

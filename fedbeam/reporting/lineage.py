@@ -5,7 +5,7 @@ import dataclasses
 import re
 
 from fedbeam.errors import FedbeamError, RunError
-from fedbeam.ledger.run import Run
+from fedbeam.runs.run import Run
 
 
 @dataclasses.dataclass(frozen=True)

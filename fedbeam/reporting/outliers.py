@@ -6,13 +6,13 @@ import dataclasses
 import numpy as np
 
 from fedbeam.errors import RunError
-from fedbeam.ledger.expiry import Expiry
-from fedbeam.ledger.ranges import select_rounds
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import client_name
 from fedbeam.reporting import scores
 from fedbeam.reporting.reading import committed_rounds
 from fedbeam.reporting.rereading import Rereader
+from fedbeam.runs.expiry import Expiry
+from fedbeam.runs.history import select_rounds
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import client_name
 from fedbeam.storage import Location, StorageOptions
 
 _FEWEST_UPLOADS = 3

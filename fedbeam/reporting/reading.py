@@ -4,8 +4,8 @@ import concurrent.futures
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from fedbeam.ledger.evaluations import Evaluation, list_evaluations, read_evaluation
-from fedbeam.ledger.run import Run
+from fedbeam.runs.evaluations import Evaluation, list_evaluations, read_evaluation
+from fedbeam.runs.run import Run
 
 _Key = TypeVar("_Key")
 _Record = TypeVar("_Record")

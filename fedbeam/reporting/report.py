@@ -7,13 +7,13 @@ from typing import Any
 import jinja2
 
 from fedbeam.errors import FedbeamError, UsageError
-from fedbeam.ledger.run import Run
 from fedbeam.reporting import charts
 from fedbeam.reporting.health import find_concerns
 from fedbeam.reporting.lineage import lineage, open_parent
 from fedbeam.reporting.metrics import by_interest, curves, main_metrics
 from fedbeam.reporting.series import SECTIONS, History, Topic
 from fedbeam.reporting.text import printable
+from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
 
 _CONCERNS_SHOWN, _REASONS_SHOWN, _HEADLINE_METRICS = 8, 20, 2

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from fedbeam.ledger.expiry import Expiry
-from fedbeam.ledger.history import RoundResult, round_result
-from fedbeam.ledger.run import Run
 from fedbeam.reporting.health import RejectionTally
 from fedbeam.reporting.metrics import by_interest, curves, tells_quality
 from fedbeam.reporting.reading import committed_rounds, read_evaluations, read_many
+from fedbeam.runs.expiry import Expiry
+from fedbeam.runs.history import RoundResult, round_result
+from fedbeam.runs.run import Run
 
 SECTIONS = _QUALITY, _ROUNDS, _OTHER = "Model quality", "Rounds", "Other metrics"
 

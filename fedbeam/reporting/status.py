@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from fedbeam.ledger import paths
-from fedbeam.ledger.evaluations import Evaluation
-from fedbeam.ledger.expiry import Expiry
-from fedbeam.ledger.history import RoundResult, round_result
-from fedbeam.ledger.records import Commit, RunInfo
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import count_clients, list_uploads
 from fedbeam.reporting.health import Concern, Rejections, RejectionTally, find_concerns
 from fedbeam.reporting.reading import committed_rounds, read_evaluations, read_many
 from fedbeam.reporting.uploads import find_late
+from fedbeam.runs import paths
+from fedbeam.runs.evaluations import Evaluation
+from fedbeam.runs.expiry import Expiry
+from fedbeam.runs.history import RoundResult, round_result
+from fedbeam.runs.records import Commit, RunInfo
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import count_clients, list_uploads
 from fedbeam.storage import Location, StorageOptions
 
 _RECENT_ROUNDS = 20
@@ -53,7 +53,7 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
     counted = kept if all else list(_quick_to_list(kept))
     late: dict[int, int | None] = dict.fromkeys(result.round for result in rounds)
     late.update(read_many(opened, lambda commit: _count_late(opened, commit), counted))
-    open_uploads = list_uploads(opened.folder / paths.numbered(paths.UPLOADS, committed.stop))
+    open_uploads = list_uploads(opened.folder / paths.uploads(committed.stop))
     return Status(
         info=opened.info,
         round=committed.stop - 1,

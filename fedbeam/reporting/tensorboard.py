@@ -13,10 +13,10 @@ from tensorboardX.proto.event_pb2 import Event
 
 from fedbeam.checkpoints.table import crc32c, mask
 from fedbeam.errors import StorageError, UsageError
-from fedbeam.ledger.history import read_metrics
-from fedbeam.ledger.run import Run
 from fedbeam.reporting.metrics import curves
 from fedbeam.reporting.reading import committed_rounds, read_many
+from fedbeam.runs.history import read_metrics
+from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
 
 # An object cannot be appended to, so this bounds what each round has to send again.

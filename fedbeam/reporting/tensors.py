@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedbeam import checkpoints
-from fedbeam.errors import CheckpointError
+from fedbeam.errors import CheckpointError, DataError
 
 # The file may be a device's, so its gzip may not expand without bound.
 _ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION = 256 << 20, 20
@@ -31,7 +31,7 @@ def decode_file(data: bytes, name: str) -> dict[str, np.ndarray]:
         limit = max(_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION * len(data))
         checkpoint = checkpoints.CheckpointReader(limit=limit).open(data)
         return {name: checkpoint.tensor(name) for name in sorted(checkpoint.specs, key=_natural)}
-    except CheckpointError as error:
+    except DataError as error:
         raise CheckpointError(
             f"Cannot read {name}: {error}. Give an undamaged savepoint, client init or upload."
         ) from None

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from typing import Literal
 
 from fedbeam.errors import CorruptRunError, StorageError
-from fedbeam.ledger import paths
-from fedbeam.ledger.expiry import Expiry
-from fedbeam.ledger.history import RoundResult, late_uploads, read_shards, round_result
-from fedbeam.ledger.ranges import select_rounds
-from fedbeam.ledger.records import Commit
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import client_name, is_upload
 from fedbeam.reporting.reading import committed_rounds
+from fedbeam.runs import paths
+from fedbeam.runs.expiry import Expiry
+from fedbeam.runs.history import RoundResult, late_uploads, read_shards, round_result, select_rounds
+from fedbeam.runs.records import Commit
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import client_name, is_upload
 from fedbeam.storage import Location, StorageOptions
 
 
@@ -41,7 +40,7 @@ def round_uploads(
     committed = committed_rounds(opened)
     select_rounds(opened, round, range(committed.start, committed.stop + 1))
     if round not in committed:
-        found = opened.folder.versions(paths.numbered(paths.UPLOADS, round))
+        found = opened.folder.versions(paths.uploads(round))
         waiting = sorted(filter(is_upload, found))
         return RoundUploads(
             round, None, [Upload(client_name(p), "waiting", found[p][0]) for p in waiting]
@@ -56,7 +55,7 @@ def find_late(run: Run, commit: Commit) -> list[str] | None:
     try:
         return late_uploads(run, commit)
     except StorageError:
-        if run.folder.relative_path(run.resolve(commit.uploads or "")) is None:
+        if run.folder.relative_path(run.resolve(commit.uploads)) is None:
             return None
         raise
     except CorruptRunError:
@@ -67,7 +66,7 @@ def find_late(run: Run, commit: Commit) -> list[str] | None:
 
 def _judged(run: Run, commit: Commit) -> Iterator[Upload]:
     for listing, verdicts in read_shards(run, commit):
-        for path, (size, _) in verdicts.receipts(listing).items():
+        for path, size in zip(listing.uploads, verdicts.sizes, strict=True):
             reason = verdicts.reasons.get(path)
             yield Upload(client_name(path), "rejected" if reason else "accepted", size, reason)
         yield from (Upload(client_name(path), "excluded") for path in listing.excluded)

@@ -5,9 +5,10 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from fedbeam.errors import CheckpointError
+from fedbeam.clients import protocol
+from fedbeam.errors import DataError
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.serving import bodies, protocol
+from fedbeam.serving import bodies
 from fedbeam.serving.desk import Desk
 from fedbeam.serving.offer import Offer
 
@@ -72,7 +73,7 @@ class Aggregations:
             if submitted.resource_name != slot.resource:
                 raise web.HTTPBadRequest(text="This token's upload has another resource name.")
             await offer.in_worker(lambda: offer.inbox.add(spool.read()))
-        except CheckpointError as error:
+        except DataError as error:
             if not offer.has_told_of_refusal:  # Once, or devices could flood the log.
                 offer.has_told_of_refusal = True
                 self._desk.on_setback(f"Round {offer.round} refused an upload: {error}.")

@@ -6,12 +6,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from fedbeam.errors import FedbeamError
-from fedbeam.serving import protocol
+from fedbeam.clients import protocol
+from fedbeam.errors import FedbeamError, RoundClosedError
 from fedbeam.serving.aggregations import Aggregations
 from fedbeam.serving.assignments import Assignments
 from fedbeam.serving.desk import Desk
-from fedbeam.serving.inbox import RoundClosedError
 
 
 def build_application(desk: Desk, api_key: str | None) -> web.Application:

@@ -6,9 +6,10 @@ from typing import TypeVar
 from aiohttp import web
 from google.protobuf.message import Message
 
-from fedbeam.ledger import paths
+from fedbeam.clients import protocol
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.serving import bodies, protocol
+from fedbeam.runs import paths
+from fedbeam.serving import bodies
 from fedbeam.serving.desk import Desk
 from fedbeam.serving.tokens import new_token
 

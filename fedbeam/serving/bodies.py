@@ -9,9 +9,9 @@ from typing import TypeVar
 from aiohttp import web
 from google.protobuf.message import DecodeError, Message
 
-from fedbeam.checkpoints import gunzip
-from fedbeam.errors import CheckpointError
-from fedbeam.serving import protocol
+from fedbeam.clients import protocol
+from fedbeam.compression import gunzip
+from fedbeam.errors import DataError
 from fedbeam.serving.limits import Limits
 
 Kind = TypeVar("Kind", bound=Message)
@@ -66,7 +66,7 @@ async def receive(
 def inflated(body: bytes, limit: int) -> bytes:
     try:
         content = gunzip(body, limit)
-    except CheckpointError as error:
+    except DataError as error:
         if str(error).startswith("too large"):
             raise _too_large(limit) from None
         raise web.HTTPBadRequest(text=f"The body is a {error}.") from None

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from fedbeam.clients.addresses import AUTHORITY
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.serving.addresses import AUTHORITY
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.offer import Offer
 

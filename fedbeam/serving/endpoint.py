@@ -7,17 +7,13 @@ import socket
 import ssl
 from typing import NoReturn
 
-from fedbeam.errors import FedbeamError, UsageError
-from fedbeam.serving.addresses import base_url, is_loopback
+from fedbeam.clients.addresses import base_url, is_loopback
+from fedbeam.errors import ListenError, UsageError
 from fedbeam.serving.keys import check_api_key
 
 File = str | os.PathLike[str] | None
 
 BACKLOG = 2048
-
-
-class ListenError(FedbeamError):
-    """The server cannot take its address."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,20 +5,16 @@ import threading
 from collections.abc import Iterator
 
 from fedbeam.engine.fold import Folding
-from fedbeam.engine.seeds import Seed
-from fedbeam.errors import FedbeamError
-from fedbeam.ledger import paths
-from fedbeam.ledger.records import Start
-from fedbeam.ledger.run import Run
-from fedbeam.ledger.uploads import count_clients, list_uploads
+from fedbeam.errors import RoundClosedError
+from fedbeam.privacy.seeds import Seed
+from fedbeam.runs import paths
+from fedbeam.runs.records import RoundInputs
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import count_clients, list_uploads
 from fedbeam.serving.tokens import is_token, new_token
-from fedbeam.transforms.loading import load_aggregation, load_plan
+from fedbeam.steps.tasks import load_aggregation, load_plan
 
 _SUFFIX = ".ckpt"
-
-
-class RoundClosedError(FedbeamError):
-    """An upload came after its round had stopped taking them."""
 
 
 def is_from_device(path: str) -> bool:
@@ -29,9 +25,9 @@ def is_from_device(path: str) -> bool:
 class Inbox:
     """It is shut before the round lists its uploads, so each one that it took is counted."""
 
-    def __init__(self, run: Run, round: int, start: Start, goal: int) -> None:
+    def __init__(self, run: Run, round: int, start: RoundInputs, goal: int) -> None:
         self._run, self._round, self._goal, self._stale = run, round, goal, set(start.stale)
-        self._folder = run.folder / paths.numbered(paths.UPLOADS, round)
+        self._folder = run.folder / paths.uploads(round)
         aggregation = load_aggregation(run, start.files)
         self.upload_limit = aggregation.upload_limit
         self._resources = contextlib.ExitStack()

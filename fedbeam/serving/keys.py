@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from fedbeam.checkpoints import gunzip
+from fedbeam.compression import gunzip
 from fedbeam.errors import CheckpointError, UsageError
 from fedbeam.storage import Location, read_file
 

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from isal import igzip
 
-from fedbeam.ledger import paths, records
-from fedbeam.ledger.run import Run
-from fedbeam.serving.inbox import Inbox, RoundClosedError
+from fedbeam.errors import RoundClosedError
+from fedbeam.runs import paths, records
+from fedbeam.runs.run import Run
+from fedbeam.serving.inbox import Inbox
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.sessions import Sessions
 from fedbeam.serving.tokens import new_token
@@ -22,7 +23,7 @@ _WORKERS_BYTES = 64 << 20
 
 class Offer:
     def __init__(self, run: Run, round: int, task: str, goal: int, limits: Limits) -> None:
-        start = run.start(round)
+        start = run.inputs(round)
         self.round, self.task = round, task
         # It outlasts a restart, or devices would take part twice. An import makes a new one.
         identity = [run.info.id, round, start.files[paths.SAVEPOINT]]
@@ -41,7 +42,7 @@ class Offer:
         }
         self.inbox = Inbox(run, round, start, goal)
         most = 4 if run.folder.is_local else 32
-        workers = max(2, min(most, _WORKERS_BYTES // (run.info.plan.update_bytes + 1)))
+        workers = max(2, min(most, _WORKERS_BYTES // (run.config().plan.update_bytes + 1)))
         self._workers = concurrent.futures.ThreadPoolExecutor(workers, "fedbeam-uploads")
 
     def has_file(self, name: str) -> bool:

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from fedbeam.errors import FedbeamError, NotReadyError
-from fedbeam.ledger.history import RoundResult
 from fedbeam.pipelines.watch import Watcher
+from fedbeam.runs.history import RoundResult
 from fedbeam.serving.inbox import Inbox
 from fedbeam.serving.server import DeviceServer
 

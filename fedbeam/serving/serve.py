@@ -6,18 +6,18 @@ import logging
 import threading
 from collections.abc import Callable
 
+from fedbeam.clients import protocol
 from fedbeam.errors import FedbeamError, JobError, RoundError, StorageError
-from fedbeam.ledger.history import RoundResult
-from fedbeam.ledger.run import Run
-from fedbeam.pipelines.options import BeamOptions
+from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.watch import Watcher
-from fedbeam.serving import protocol
+from fedbeam.runs.history import RoundResult
+from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.rounds import serve_round
 from fedbeam.serving.server import DeviceServer
+from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Location, StorageOptions
-from fedbeam.transforms.loading import load_plan
 
 _LOG = logging.getLogger(__name__)
 _LONGEST_PAUSE = 60

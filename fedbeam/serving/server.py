@@ -10,9 +10,9 @@ from typing import Self
 
 from aiohttp import web
 
+from fedbeam.clients import protocol
 from fedbeam.errors import UsageError
-from fedbeam.ledger.run import Run
-from fedbeam.serving import protocol
+from fedbeam.runs.run import Run
 from fedbeam.serving.application import build_application
 from fedbeam.serving.desk import Desk
 from fedbeam.serving.endpoint import BACKLOG, Endpoint

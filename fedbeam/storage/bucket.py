@@ -86,7 +86,7 @@ class BucketFolder(Folder, abc.ABC):
         return found
 
     def write(
-        self, path: str, data: bytes, *, durable: bool = True, via: str | None = None
+        self, path: str, data: bytes, *, durable: bool = True, temp_dir: str | None = None
     ) -> None:
         super().write(path, data)
         kept.keep(self.locate(path), data)

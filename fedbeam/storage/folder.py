@@ -35,7 +35,7 @@ class Folder:
     """A picklable description, made by `open_folder`. Paths are relative to it, joined by `/`.
 
     No reader ever sees a half-written file. Where a backend needs a temporary one for that, it lies
-    in the folder `via`, or else beside the file. Failures are retried, then raise `StorageError`.
+    in `temp_dir`, or else beside the file. Failures are retried, then raise `StorageError`.
     """
 
     url: str
@@ -98,20 +98,20 @@ class Folder:
 
     @retried
     def write(
-        self, path: str, data: bytes, *, durable: bool = True, via: str | None = None
+        self, path: str, data: bytes, *, durable: bool = True, temp_dir: str | None = None
     ) -> None:
         """Replaces any file at `path`. One that need not outlast a power cut is not `durable`."""
         self._fs.pipe_file(self._key(path), data)
 
-    def write_all(self, files: Mapping[str, bytes], *, via: str | None = None) -> None:
+    def write_all(self, files: Mapping[str, bytes], *, temp_dir: str | None = None) -> None:
         with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
-            list(pool.map(lambda path: self.write(path, files[path], via=via), files))
+            list(pool.map(lambda path: self.write(path, files[path], temp_dir=temp_dir), files))
 
     @retried
-    def create(self, path: str, data: bytes, *, via: str | None = None) -> bool:
+    def create(self, path: str, data: bytes, *, temp_dir: str | None = None) -> bool:
         """Writes a file unless there is one, and says whether `path` now holds `data`."""
         try:
-            self._create(path, data, via)
+            self._create(path, data, temp_dir)
         except FileExistsError:
             # After a lost reply, the file in the way is our own.
             return self.read(path) == data
@@ -175,5 +175,5 @@ class Folder:
             name[len(prefix) :]: info for name, info in found.items() if name.startswith(prefix)
         }
 
-    def _create(self, path: str, data: bytes, via: str | None) -> None:
+    def _create(self, path: str, data: bytes, temp_dir: str | None) -> None:
         self._fs.pipe_file(self._key(path), data, mode="create")

@@ -93,7 +93,7 @@ class GcsFolder(BucketFolder):
                 reply.raise_for_status()
             return await Download.collect(reply.content.iter_any(), encoding, most)
 
-    def _create(self, path: str, data: bytes, via: str | None) -> None:
+    def _create(self, path: str, data: bytes, temp_dir: str | None) -> None:
         self._fs.pipe_file(self._key(path), data, mode="create", chunksize=_ONE_REQUEST_BYTES)
 
 

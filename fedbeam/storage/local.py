@@ -59,13 +59,13 @@ class LocalFolder(Folder):
 
     @retried
     def write(
-        self, path: str, data: bytes, *, durable: bool = True, via: str | None = None
+        self, path: str, data: bytes, *, durable: bool = True, temp_dir: str | None = None
     ) -> None:
-        with self._staged(path, data, via, durable) as temporary:
+        with self._staged(path, data, temp_dir, durable) as temporary:
             os.replace(temporary, self.locate(path))
 
-    def _create(self, path: str, data: bytes, via: str | None) -> None:
-        with self._staged(path, data, via, durable=True) as temporary:
+    def _create(self, path: str, data: bytes, temp_dir: str | None) -> None:
+        with self._staged(path, data, temp_dir, durable=True) as temporary:
             os.link(temporary, self.locate(path))
 
     @retried
@@ -95,10 +95,10 @@ class LocalFolder(Folder):
         return found
 
     @contextlib.contextmanager
-    def _staged(self, path: str, data: bytes, via: str | None, durable: bool) -> Iterator[str]:
+    def _staged(self, path: str, data: bytes, temp_dir: str | None, durable: bool) -> Iterator[str]:
         """Yields a temporary file that holds `data`, for the caller to put in place."""
         parent = os.path.dirname(self.locate(path))
-        waiting_room = parent if via is None else self.locate(via)
+        waiting_room = parent if temp_dir is None else self.locate(temp_dir)
         temporary = f"{waiting_room}/.{secrets.token_hex(8)}.tmp"
         mode = 0o600 if self._is_private(parent) else 0o666
         try:

@@ -11,9 +11,10 @@ import atheris
 import numpy as np
 import psutil
 
+from fedbeam.errors import DataError
+
 with atheris.instrument_imports(include=["fedbeam"]):
     from fedbeam import checkpoints
-    from fedbeam.errors import CheckpointError
 
 from tests.support.tables import repair_crcs
 
@@ -23,7 +24,7 @@ READER = checkpoints.CheckpointReader(limit=1 << 20)
 
 def read(data):
     for each in (data, repair_crcs(data)):
-        with contextlib.suppress(CheckpointError):
+        with contextlib.suppress(DataError):
             checkpoint = READER.open(each)
             for name in checkpoint.specs:
                 assert checkpoint.tensor(name).size == checkpoint.flat((name,)).size

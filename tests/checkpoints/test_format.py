@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import CheckpointReader, TensorSpec, table
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import CheckpointError
 from tests.support.tables import repair_crcs, tensorflow_reads, tensorflow_writes
 

@@ -9,7 +9,7 @@ import pytest
 
 import fedbeam
 from fedbeam.cli import build_parser
-from fedbeam.pipelines.options import parse_options
+from fedbeam.pipelines.runners.options import parse_options
 from tests.support.commands import FEDBEAM
 from tests.support.pages import PAGES, ROOT, examples
 

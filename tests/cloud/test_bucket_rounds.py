@@ -7,8 +7,8 @@ import pytest
 
 import fedbeam
 from fedbeam.errors import RunError
-from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.round import run_attempt
+from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.storage.gcs import GcsFolder
 from tests.support import cloud
 from tests.support.cloud_runs import CASE, expected_savepoint, savepoint, start, upload
@@ -111,7 +111,9 @@ def test_racing_commands_agree_and_print_no_noise(store, name, expected):
 
 
 def test_init_refuses_storage_that_ignores_the_condition(gcs, name, monkeypatch):
-    monkeypatch.setattr(GcsFolder, "_create", lambda self, path, data, via: self.write(path, data))
+    monkeypatch.setattr(
+        GcsFolder, "_create", lambda self, path, data, temp_dir: self.write(path, data)
+    )
 
     with pytest.raises(RunError, match="ignores create-if-absent"):
         CASE.init(gcs.folder(name))

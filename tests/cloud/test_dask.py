@@ -102,7 +102,7 @@ def test_an_absent_scheduler_is_named(tmp_path, cli):
     [("127.0.0.1:1", True), ("tcp://[::1]:1", True), ("tls://localhost:1", True), ("a.b:1", False)],
 )
 def test_only_loopback_counts_as_this_machine(address, local):
-    from fedbeam.pipelines.dask_jobs import is_on_this_machine
-    from fedbeam.pipelines.options import parse_options
+    from fedbeam.pipelines.runners.dask import is_on_this_machine
+    from fedbeam.pipelines.runners.options import parse_options
 
     assert is_on_this_machine(parse_options([f"--dask_client_address={address}"])) == local

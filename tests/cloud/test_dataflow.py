@@ -5,11 +5,11 @@ import re
 import pytest
 
 import fedbeam
-from fedbeam.ledger.run import Run
-from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.round import begin_attempt, submit_round
+from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.protos import plan_pb2
-from fedbeam.transforms.rounds import RunRound
+from fedbeam.runs.run import Run
+from fedbeam.transforms.round import RunRound
 from tests.support.cloud_dataflow import run_staged
 from tests.support.cloud_runs import CASE, savepoint, start
 

@@ -9,8 +9,8 @@ import pytest
 
 import fedbeam
 from fedbeam.errors import NotReadyError, StorageError, UsageError
-from fedbeam.ledger.run import Run
 from fedbeam.pipelines.watch import Watcher
+from fedbeam.runs.run import Run
 from fedbeam.storage.bucket import BucketFolder
 from tests.support import cloud
 from tests.support.cloud_runs import savepoint, start, upload

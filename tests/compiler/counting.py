@@ -4,8 +4,8 @@ import collections
 
 import numpy as np
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
-from fedbeam.engine.tensorflow import tf
 
 Fields = collections.OrderedDict
 local = tff.tensorflow.computation

@@ -2,8 +2,8 @@
 
 import collections
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
-from fedbeam.engine.tensorflow import tf
 
 algorithms, optimizers = tff.learning.algorithms, tff.learning.optimizers
 WIDTHS = (4, 3, 1)

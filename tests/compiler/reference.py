@@ -6,9 +6,9 @@ import numpy as np
 
 import fedbeam
 from fedbeam import checkpoints
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import temporary_runtime, tff
 from fedbeam.compiler.values import from_tensors, to_tensors
-from fedbeam.engine.tensorflow import tf
 from tests.simulation.records import serialized, write_clients
 
 SIZES = [[3, 9, 5, 14, 1], [8, 2, 11, 6, 4, 13, 7], [10, 5, 2, 12]]

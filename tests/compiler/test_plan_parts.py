@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fedbeam
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import computation_pb2, tff
-from fedbeam.engine.tensorflow import tf
 
 
 @pytest.fixture(autouse=True)

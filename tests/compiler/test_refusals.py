@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fedbeam
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import PlanError
 from tests.compiler import learning
 from tests.compiler.counting import (

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tensorflow_privacy
 
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.initial_state import initial_tensors
-from fedbeam.engine.tensorflow import tf
 from tests.compiler import learning
 from tests.compiler.counting import Fields, local
 

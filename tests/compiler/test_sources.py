@@ -5,12 +5,12 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
+from fedbeam.clients.graphs.runner import ClientRunner
+from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler import compile_next
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import from_tensors, to_tensors
-from fedbeam.engine.client.runner import ClientRunner
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.tensorflow import tf
 from fedbeam.protos.plan_pb2 import ExampleSelector
 from tests.compiler import counting, learning, reference
 from tests.simulation.records import write_clients

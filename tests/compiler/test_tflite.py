@@ -6,8 +6,8 @@ from flatbuffers import flexbuffers
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.client.runner import ClientRunner
-from fedbeam.engine.tensorflow import tf
+from fedbeam.clients.graphs.runner import ClientRunner
+from fedbeam.compat.tensorflow import tf
 from tests.compiler import counting, learning, reference
 from tests.simulation.records import serialized
 

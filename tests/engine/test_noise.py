@@ -9,12 +9,12 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
+from fedbeam.compat.tensorflow import tf
 from fedbeam.engine import server
 from fedbeam.engine.fold import Folding
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.seeds import Seed
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import RunError
+from fedbeam.privacy.seeds import Seed
 from fedbeam.transforms import RunRound
 from tests.support.corpus import Case
 from tests.support.plans import SmallRun, v1_plan

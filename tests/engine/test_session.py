@@ -4,7 +4,7 @@ from tensorflow.lite.python.convert import register_custom_opdefs
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from fedbeam.protos import plan_pb2 as pb
 from tests.support.corpus import Case, read_tensors
 from tests.support.plans import v1_plan

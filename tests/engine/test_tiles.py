@@ -6,11 +6,12 @@ import psutil
 import pytest
 
 from fedbeam import checkpoints
-from fedbeam.checkpoints import bulk, table
+from fedbeam.checkpoints import table
+from fedbeam.checkpoints import tiles as bulk
 from fedbeam.engine.fold import Folding
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.seeds import Seed
 from fedbeam.errors import StorageError
+from fedbeam.privacy.seeds import Seed
 from fedbeam.storage import open_folder
 from tests.support.plans import v2_plan
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 import fedbeam
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from tests.support.plans import SmallRun, v1_plan
 
 ZEROS = {"w": np.zeros(1_000_000, "f4")}

@@ -5,8 +5,8 @@ import pytest
 
 import fedbeam
 from fedbeam.errors import RunError, StorageError
-from fedbeam.pipelines.jobs import Launcher
 from fedbeam.pipelines.round import run_attempt
+from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.storage.local import LocalFolder
 from tests.support.corpus import Case, snapshot
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import fedbeam
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from tests.support.corpus import Case
 
 

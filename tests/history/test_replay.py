@@ -7,12 +7,12 @@ import pytest
 import fedbeam
 from fedbeam import checkpoints
 from fedbeam.errors import CorruptRunError
-from fedbeam.ledger import records
-from fedbeam.ledger.attempts import Shard
-from fedbeam.ledger.run import Run
-from fedbeam.pipelines.init import import_savepoint
+from fedbeam.runs import records
+from fedbeam.runs.attempts import Shard
+from fedbeam.runs.run import Run
+from fedbeam.steps.init import import_savepoint
+from fedbeam.steps.replay import Replayer
 from fedbeam.storage import open_folder
-from fedbeam.transforms.replaying import Replayer
 from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
 
 
@@ -107,7 +107,7 @@ def test_every_byte_of_the_last_commit_matters(run):
 
 def reseal(run, round, **changes):
     commit = dataclasses.replace(Run.open(run).commit(round), **changes)
-    savepoint_path(run, round).with_name("commit.json").write_bytes(records.seal(commit))
+    savepoint_path(run, round).with_name("commit.json").write_bytes(records.dump_with_hash(commit))
 
 
 def test_a_rewritten_commit_breaks_the_chain(run):
@@ -126,7 +126,7 @@ def test_a_lost_commit_is_not_taken_for_the_end_of_the_run(run):
 def test_other_library_versions_are_named_when_nothing_else_explains(run, monkeypatch):
     reseal(run, 3, versions={"tensorflow": "0.1"})
     assert fedbeam.replay(run).ok
-    monkeypatch.setattr("fedbeam.transforms.stepping.encode_metrics", lambda metrics: b"{}")
+    monkeypatch.setattr("fedbeam.steps.stepping.encode_metrics", lambda metrics: b"{}")
 
     assert "ran with tensorflow 0.1" in differing(run)[3]
 

@@ -12,13 +12,13 @@ import pytest
 import fedbeam
 from examples import program as example
 from fedbeam import checkpoints, program
+from fedbeam.clients.device import run_device
 from fedbeam.compiler.federated import temporary_runtime, tff
 from fedbeam.errors import FedbeamError, RoundError, RunError
-from fedbeam.ledger.attempts import Attempt
-from fedbeam.ledger.run import Run
 from fedbeam.program import computation
 from fedbeam.protos import ExampleSelector
-from fedbeam.serving.device import run_device
+from fedbeam.runs.attempts import Attempt
+from fedbeam.runs.run import Run
 
 POPULATION = example.POPULATION
 SELECTOR = ExampleSelector(collection_uri=example.COLLECTION)

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from fedbeam.ledger import paths
-from fedbeam.ledger.run import Run
+from fedbeam.runs import paths
+from fedbeam.runs.run import Run
 from tests.support.corpus import read_tensors
 
 
@@ -30,7 +30,7 @@ def test_a_killed_program_resumes_from_its_saved_state(cli, tmp_path):
 
     after = second.stdout.splitlines()
     saved = int(after[0].split()[1].rstrip(":")) - 1
-    resumed_from = run.start(killed_after + 1).files[paths.SAVEPOINT].path
+    resumed_from = run.inputs(killed_after + 1).files[paths.SAVEPOINT].path
     state = read_tensors(tmp_path / "runs" / "train" / resumed_from)
     expected = read_tensors(tmp_path / "runs" / "train" / paths.published(saved, paths.SAVEPOINT))
     assert saved >= 2

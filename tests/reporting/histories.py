@@ -4,9 +4,9 @@ import dataclasses
 import json
 import math
 
-from fedbeam.ledger import paths, records
-from fedbeam.ledger.records import RoundRecord, ShardListing, StoredFile, Verdicts
-from fedbeam.ledger.run import Run
+from fedbeam.runs import paths, records
+from fedbeam.runs.records import RoundRecord, ShardListing, StoredFile, Verdicts
+from fedbeam.runs.run import Run
 
 LOSS = "server/client_work/train/loss"
 HOSTILE = ["<script>alert(1)<.script>", "=cmd()", "bell\a\x1b[2J\u202e"]
@@ -57,5 +57,5 @@ def extend(run, last, metrics=falling_loss, clients=()):
             record=store(f"{workspace}/record.json", records.dump(record)),
             counts=records.Counts(len(clients), len(clients) - len(reasons), len(reasons), 0, 1),
         )
-        store(paths.commit(round), previous := records.seal(commit))
+        store(paths.commit(round), previous := records.dump_with_hash(commit))
     return run

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fedbeam
-from fedbeam.pipelines.jobs import Launcher
+from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.storage import read_file
 from tests.simulation.records import write_clients
 from tests.support.commands import fedbeam_command

@@ -3,7 +3,7 @@ import pytest
 import safetensors.numpy
 
 import fedbeam
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from fedbeam.storage import read_file
 from tests.support.corpus import Case, read_tensors, savepoint_path
 from tests.support.plans import SmallRun, sum_run, v1_plan

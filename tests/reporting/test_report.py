@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 import fedbeam
-from fedbeam.ledger.evaluations import Evaluation, write_evaluation
-from fedbeam.ledger.run import Run
+from fedbeam.runs.evaluations import Evaluation, write_evaluation
+from fedbeam.runs.run import Run
 from fedbeam.storage import read_file
 from tests.reporting import browser
 from tests.reporting.histories import HOSTILE, LOSS, extend

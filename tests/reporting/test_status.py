@@ -6,9 +6,9 @@ import sys
 import pytest
 
 import fedbeam
-from fedbeam.ledger.evaluations import Evaluation, write_evaluation
-from fedbeam.ledger.run import Run
 from fedbeam.reporting.uploads import round_uploads
+from fedbeam.runs.evaluations import Evaluation, write_evaluation
+from fedbeam.runs.run import Run
 from tests.reporting.histories import HOSTILE, LOSS, committed_metrics, extend
 from tests.support.corpus import Case
 from tests.support.faults import FaultyFileSystem

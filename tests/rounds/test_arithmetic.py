@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import fedbeam
+from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.plan import Plan
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import NotReadyError, RoundError
-from fedbeam.ledger.run import Run
+from fedbeam.runs.run import Run
+from fedbeam.steps.tasks import load_plan
 from fedbeam.storage.local import LocalFolder
-from fedbeam.transforms.loading import load_plan
 from tests.support.corpus import NAMES, Case, savepoint_path, snapshot
 from tests.support.plans import SmallRun, add_by_graph, sum_run, v1_plan, v2_plan
 
@@ -126,7 +126,7 @@ def test_a_fast_path_worker_loads_no_tensorflow(name, tmp_path):
     Case(name).upload(run, 1)
     code = """if True:
         import sys, fedbeam
-        from fedbeam.transforms.committing import fold_for_commit
+        from fedbeam.steps.committing import fold_for_commit
         attempt = fedbeam.begin_round(sys.argv[1])
         print(fold_for_commit(attempt, attempt.shards[0]).accepted, "tensorflow" in sys.modules)
     """

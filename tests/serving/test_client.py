@@ -7,9 +7,9 @@ import socket
 import pytest
 
 import fedbeam
-from fedbeam.serving.device import run_device
+from fedbeam.clients.device import run_device
+from fedbeam.clients.visit import Visit
 from fedbeam.serving.endpoint import Endpoint
-from fedbeam.serving.visit import Visit
 from tests.serving.servers import certificates, serving
 from tests.serving.wire import POPULATION
 from tests.simulation.records import write_client, write_clients

@@ -11,10 +11,10 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.ledger.run import Run
-from fedbeam.pipelines.init import import_savepoint
+from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.keys import read_api_key
+from fedbeam.steps.init import import_savepoint
 from tests.serving.servers import certificates, eventually, serving
 from tests.serving.wire import POPULATION, Device, request, text
 from tests.support.commands import FEDBEAM

@@ -1,6 +1,6 @@
 """Writes simulated clients' data."""
 
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 
 
 def serialized(features):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fedbeam
-from fedbeam.engine.client import runner as runner_module
-from fedbeam.engine.client.runner import ClientRunner
-from fedbeam.engine.tensorflow import tf
+from fedbeam.clients.graphs import runner as runner_module
+from fedbeam.clients.graphs.runner import ClientRunner
+from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import GraphError, PlanError
 from tests.simulation.records import serialized
 from tests.support.corpus import Case

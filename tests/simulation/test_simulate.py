@@ -7,9 +7,9 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.client.records import read_records
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import RoundError, UsageError
+from fedbeam.formats.tfrecord import read_records
 from fedbeam.storage import open_folder, read_file
 from tests.simulation.records import write_client, write_clients
 from tests.support.corpus import Case

@@ -4,7 +4,7 @@ import numpy as np
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from fedbeam.protos import plan_pb2 as pb
 from fedbeam.protos import tensors_pb2
 

@@ -6,11 +6,11 @@ import struct
 import numpy as np
 
 from fedbeam.checkpoints import table
-from fedbeam.errors import CheckpointError
+from fedbeam.errors import DataError
 
 
 def tensorflow_writes(path, names, tensors, slicings=None):
-    from fedbeam.engine.tensorflow import tf
+    from fedbeam.compat.tensorflow import tf
 
     tf.raw_ops.SaveSlices(
         filename=str(path),
@@ -24,7 +24,7 @@ def tensorflow_writes(path, names, tensors, slicings=None):
 
 
 def tensorflow_reads(path, like):
-    from fedbeam.engine.tensorflow import tf
+    from fedbeam.compat.tensorflow import tf
 
     restored = tf.raw_ops.RestoreV2(
         prefix=str(path),
@@ -44,7 +44,7 @@ def repair_crcs(data):
         crc = table.mask(table.crc32c(view[block.start : block.stop + 1]))
         struct.pack_into("<I", data, block.stop + 1, crc)
 
-    with contextlib.suppress(CheckpointError, struct.error, OverflowError, IndexError):
+    with contextlib.suppress(DataError, struct.error, OverflowError, IndexError):
         metaindex, at = table._read_handle(view, max(len(data) - table.FOOTER_BYTES, 0), len(data))
         index, _ = table._read_handle(view, at, len(data))
         repair(metaindex)

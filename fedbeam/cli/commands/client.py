@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fedbeam.serving.device import run_device
+    from fedbeam.clients.device import run_device
     from fedbeam.serving.keys import read_api_key
 
     key_file = arguments.api_key_file
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _files(given: list[str]) -> dict[str, str]:
-    from fedbeam.serving.training import EVERY_COLLECTION
+    from fedbeam.clients.training import EVERY_COLLECTION
 
     files: dict[str, str] = {}
     for text in given:

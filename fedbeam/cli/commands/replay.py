@@ -13,7 +13,7 @@ from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import progress_bar, say, table
 
 if TYPE_CHECKING:
-    from fedbeam.transforms.replaying import RoundReplay
+    from fedbeam.steps.replay import RoundReplay
 
 EXAMPLE = "fedbeam replay runs/digits --rounds 3-7"
 

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fedbeam.pipelines.jobs import Launcher
     from fedbeam.pipelines.round import SubmittedRound, run_round, submit_round
+    from fedbeam.pipelines.runners.launcher import Launcher
 
     which = (arguments.run, arguments.round, arguments.updates, arguments.beam_options)
     how = {"exclude": arguments.exclude, "storage_options": arguments.storage_options}

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import tempfile
 
-from fedbeam.engine.tensorflow import tf
+from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import StorageError
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedbeam.checkpoints import TensorSpec
-from fedbeam.checkpoints.specs import VALUE_FIELD_NAMES
+from fedbeam.checkpoints.tensors import VALUE_FIELD_NAMES
 from fedbeam.errors import PlanError
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
 

@@ -5,10 +5,10 @@ import re
 import struct
 from collections.abc import Iterable
 
+from fedbeam.compat.op_registry import op_definition
 from fedbeam.engine.graphs.call_sites import separate_sites
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph
-from fedbeam.engine.graphs.op_registry import op_definition
-from fedbeam.engine.seeds import Seed
+from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
 
 # These take their randomness from the clock, from Python, or from seeds that are inputs.

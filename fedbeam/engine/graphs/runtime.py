@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.compat.op_registry import op_definition
+from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.graphs.files import DiskFiles, MemoryFiles
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
-from fedbeam.engine.graphs.op_registry import op_definition
 from fedbeam.engine.graphs.races import order_reads_first
 from fedbeam.engine.graphs.select import SERVE_SLICES, replace_serve_slices
-from fedbeam.engine.seeds import Seed
-from fedbeam.engine.tensorflow import tf
 from fedbeam.errors import GraphError, PlanError
+from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
 
 # A session whose stateful ops are all among these is as good as new once its variables are gone.

@@ -17,7 +17,7 @@ from fedbeam.engine.graphs.graph import (
     output_index,
 )
 from fedbeam.engine.graphs.restores import find_restores
-from fedbeam.errors import CheckpointError
+from fedbeam.errors import DataError
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
 
 
@@ -139,5 +139,5 @@ class Trace:
 def _constant(node: NodeDef) -> Symbol:
     try:
         return Constant(constant_value(node))
-    except CheckpointError:  # A dtype that no checkpoint holds, so no accumulator either.
+    except DataError:  # A dtype that no checkpoint holds, so no accumulator either.
         return None

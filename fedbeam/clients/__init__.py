@@ -1,0 +1,1 @@
+"""The clients' side: the device, and the training that it shares with simulation."""

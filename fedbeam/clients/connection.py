@@ -1,0 +1,141 @@
+"""A device's HTTP calls."""
+
+import textwrap
+import urllib.parse
+from collections.abc import Mapping
+from typing import TypeVar
+
+import requests
+import urllib3
+from google.protobuf.message import DecodeError, Message
+from isal import igzip
+
+from fedbeam.clients import protocol
+from fedbeam.clients.addresses import is_loopback
+from fedbeam.compression import gunzip
+from fedbeam.errors import (
+    DataError,
+    FedbeamError,
+    RefusedError,
+    ServerError,
+    UnavailableError,
+    UsageError,
+)
+from fedbeam.protos import devices_pb2 as pb
+from fedbeam.serving.endpoint import File
+from fedbeam.serving.keys import check_api_key
+
+Kind = TypeVar("Kind", bound=Message)
+
+_TIMEOUTS = (10, 120)  # To connect, and between bytes.
+_LARGEST_DOWNLOAD = 1 << 31
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class Connection:
+    def __init__(self, api_key: str | None = None, cafile: File = None) -> None:
+        self._key = {} if api_key is None else {protocol.API_KEY_HEADER: check_api_key(api_key)}
+        self._verify = str(cafile) if cafile else True
+        self._session = requests.Session()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def call(
+        self, to: pb.ForwardingInfo, path: str, request: Message, reply: type[Kind], **names: str
+    ) -> Kind:
+        url = f"{_url(to, path, names)}?%24alt=proto"
+        return parse(self._post(to, url, request.SerializeToString(), protocol.PROTOBUF), reply)
+
+    def upload(self, slot: pb.ByteStreamResource, upload: bytes) -> None:
+        to = slot.data_upload_forwarding_info
+        url = _url(to, protocol.UPLOAD, {"resource": slot.resource_name})
+        self._post(to, f"{url}?upload_protocol=raw", upload, protocol.OCTETS)
+
+    def fetch(self, resource: pb.Resource) -> bytes:
+        if resource.uri:
+            response = self._request("GET", resource.uri, {})
+            data = response.content
+            gzipped = response.headers.get("Content-Type", "").endswith(protocol.GZIP_SUFFIX)
+        else:
+            data = resource.inline_resource.data
+            gzipped = resource.inline_resource.compression_format == protocol.GZIP
+        try:
+            return bytes(gunzip(data, _LARGEST_DOWNLOAD)) if gzipped else data
+        except DataError as error:
+            raise ServerError(f"A download is unusable: {error}. Check the server.") from None
+
+    def _post(self, to: pb.ForwardingInfo, url: str, body: bytes, content_type: str) -> bytes:
+        headers = {**to.extra_request_headers, **self._key}
+        headers |= {"Content-Type": content_type, "Content-Encoding": "gzip"}
+        return self._request("POST", url, headers, igzip.compress(body)).content
+
+    def _request(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> requests.Response:
+        host, local = check_secure(url)
+        self._session.trust_env = not local  # A proxy cannot reach our loopback.
+        try:
+            response = self._session.request(
+                method,
+                url,
+                headers=dict(headers),
+                data=body,
+                timeout=_TIMEOUTS,
+                verify=self._verify,
+                allow_redirects=False,  # The API key would follow.
+            )
+        except (OSError, ValueError) as error:
+            raise _explain(host, error) from None
+        if (status := response.status_code) == 200:
+            return response
+        words = response.content[:1000].decode(errors="replace")
+        message = f"{host} answered {status}: {textwrap.shorten(words, 300)}"
+        if status in _PASSING_STATUSES:
+            raise UnavailableError(message, may_have_acted=status >= 500)
+        raise RefusedError(message, status)
+
+
+def check_secure(url: str) -> tuple[str, bool]:
+    """Returns the URL's host and port, which hold no token, and whether they are this machine."""
+    try:
+        parts = urllib.parse.urlsplit(url)
+    except ValueError:
+        raise ServerError("The server named a malformed URL. Check its --public-url.") from None
+    local = is_loopback(parts.hostname or "")
+    if parts.scheme != "https" and not (parts.scheme == "http" and local):
+        raise UsageError(
+            f"{parts.scheme}://{parts.netloc} has no TLS, which a device needs beyond its own "
+            "machine. Use https://, in the server's --public-url too."
+        )
+    return parts.netloc, local
+
+
+def parse(data: bytes, kind: type[Kind]) -> Kind:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise ServerError(
+            f"The server's reply is no {kind.__name__}. Check that --server names a Federated "
+            "Compute server."
+        ) from None
+
+
+def _url(to: pb.ForwardingInfo, path: str, names: Mapping[str, str]) -> str:
+    quoted = {key: urllib.parse.quote(name, safe="") for key, name in names.items()}
+    return to.target_uri_prefix.rstrip("/") + path.format(**quoted)
+
+
+def _explain(host: str, error: Exception) -> FedbeamError:
+    """The library's own words quote the URL, and so a token."""
+    reason = getattr(error.args[0], "reason", None) if error.args else None
+    if isinstance(error, requests.exceptions.SSLError) and "EOF" not in str(reason):
+        return ServerError(
+            f"TLS with {host} failed: {reason}. Check the URL, and give a private authority's "
+            "certificate as --cafile."
+        )
+    if isinstance(error, ValueError):
+        return ServerError(f"{host} named a URL or header that HTTP forbids. Check the server.")
+    if isinstance(reason, urllib3.exceptions.ConnectTimeoutError):  # Also a refused connection.
+        return UnavailableError(f"Cannot connect to {host}.", may_have_acted=False)
+    return UnavailableError(f"The connection to {host} broke off.", may_have_acted=True)

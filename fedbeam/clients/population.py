@@ -1,0 +1,68 @@
+"""Finds the simulated clients in a folder of TFRecord files, and samples them."""
+
+import dataclasses
+import hashlib
+import heapq
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from fedbeam.errors import UsageError
+from fedbeam.runs.uploads import list_uploads
+from fedbeam.storage import Folder
+from fedbeam.transforms.simulate import EVERY_COLLECTION, Client
+
+_SUFFIX = re.compile(r"\.tfrec(ords?)?(\.(gz|gzip|zlib))?\Z", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Population:
+    clients: list[Client]
+    ignored: list[str]
+
+    def sample(self, count: int, seed: int, round: int) -> list[Client]:
+        """Depends on the names, the seed and the round alone, not on a library's generator."""
+
+        def rank(client: Client) -> bytes:
+            return hashlib.sha256(f"{seed}/{round}/{client.name!a}".encode()).digest()
+
+        return heapq.nsmallest(count, self.clients, key=rank)
+
+
+def find_population(data: Folder, collections: Sequence[str]) -> Population:
+    """Where a plan reads several collections, each may have a folder of its own."""
+    found = sorted(list_uploads(data))
+    paths = [path for path in found if _SUFFIX.search(path)]
+    if not paths:
+        seen = f"it holds {', '.join(found[:3])}" if found else "it is empty, a file or not there"
+        raise UsageError(
+            f"{data} has no .tfrecord files: {seen}. Give a folder with one TFRecord file of "
+            "examples for each client, named <client>.tfrecord or <client>.tfrecord.gz."
+        )
+    folders = _collection_folders(data, paths, collections)
+    files: dict[str, dict[str, str]] = {}
+    for path in paths:
+        folder = next(folder for folder in folders if path.lower().startswith(folder))
+        name = unicodedata.normalize("NFC", _SUFFIX.sub("", path[len(folder) :]))
+        if (other := files.setdefault(name, {}).setdefault(folders[folder], path)) != path:
+            raise UsageError(
+                f"{other} and {path} in {data} are both the client {name}. Remove one of them."
+            )
+    ignored = [path for path in found if not _SUFFIX.search(path)]
+    return Population([Client(name, own) for name, own in files.items()], ignored)
+
+
+def _collection_folders(
+    data: Folder, paths: Sequence[str], collections: Sequence[str]
+) -> dict[str, str]:
+    """Each folder, the deepest first, and the collection that its files feed."""
+    named = {f"{uri.split(':', 1)[-1].strip('/').lower()}/": uri for uri in collections}
+    outside = [path for path in paths if not path.lower().startswith(tuple(named))]
+    if len(named) < 2 or len(outside) == len(paths):
+        return {"": EVERY_COLLECTION}
+    if outside:
+        raise UsageError(
+            f"{outside[0]} in {data} belongs to none of the plan's collections. "
+            f"Move it into one of the folders {', '.join(named)}."
+        )
+    return dict(sorted(named.items(), reverse=True))

@@ -1,0 +1,1 @@
+"""The formats that uploads and clients' data come in."""

@@ -1,0 +1,51 @@
+"""Reads a client's examples from the bytes of a TFRecord file."""
+
+import struct
+import zlib
+
+from fedbeam.checkpoints.table import crc32c, mask
+from fedbeam.compression import Buffer, gunzip
+from fedbeam.errors import DataError
+
+_HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that length.
+_FOOTER = struct.Struct("<I")
+
+
+def read_records(stored: bytes) -> list[bytes]:
+    """Takes a plain file, or one that gzip or zlib has compressed."""
+    # A plain file can start with gzip's magic bytes, so the header's checksum decides.
+    data = memoryview(stored if _length_at(stored, 0) is not None else _decompressed(stored))
+    records: list[bytes] = []
+    at = 0
+    while at < len(data):
+        length = _length_at(data, at)
+        if length is None and not records:
+            raise DataError("not a TFRecord file")
+        start = at + _HEADER.size
+        at = start + (length or 0) + _FOOTER.size
+        if at > len(data):
+            raise DataError(f"the file is cut off in record {len(records) + 1}")
+        record = data[start : at - _FOOTER.size]
+        (checksum,) = _FOOTER.unpack_from(data, at - _FOOTER.size)
+        if length is None or mask(crc32c(record)) != checksum:
+            raise DataError(f"record {len(records) + 1} is damaged: its checksum is wrong")
+        records.append(bytes(record))
+    return records
+
+
+def _length_at(data: Buffer, at: int) -> int | None:
+    if len(data) < at + _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack_from(data, at)
+    return length if mask(crc32c(data[at : at + 8])) == checksum else None
+
+
+def _decompressed(stored: bytes) -> Buffer:
+    try:
+        return zlib.decompress(stored)
+    except zlib.error:
+        pass
+    try:
+        return gunzip(stored)
+    except DataError as error:
+        raise DataError(str(error)) from None

@@ -1,1 +1,0 @@
-"""The run folder and its commits. It knows neither TensorFlow nor Beam."""

@@ -1,0 +1,1 @@
+"""Secrets, and the noise that is drawn from them."""

@@ -1,0 +1,1 @@
+"""The run folder and its commits. It uses neither TensorFlow nor Beam."""

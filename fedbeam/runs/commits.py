@@ -1,0 +1,163 @@
+"""Commits and publishes. One conditional write decides, and every other step may be repeated."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from fedbeam.errors import MissingFileError, RunError
+from fedbeam.runs import paths, records
+from fedbeam.runs.config import RoundConfig
+from fedbeam.runs.records import Commit, Parent, RoundInputs, RunInfo, StoredFile
+from fedbeam.runs.run import Run, staging_folder
+from fedbeam.storage import Folder
+
+Outputs = Mapping[str, bytes]
+"""A round's files, by the names in `paths`."""
+
+
+def new_commit(
+    round: int, config: RoundConfig, outputs: Outputs, versions: Mapping[str, str], **fields: Any
+) -> Commit:
+    """Returns a commit in the current format, dated now."""
+    return Commit(
+        round=round,
+        config=config,
+        features=config.features,
+        outputs={n: StoredFile.of(paths.published(round, n), outputs[n]) for n in outputs},
+        versions={**versions, "format": records.FORMAT_VERSION},
+        committed_at=records.now(),
+        **fields,
+    )
+
+
+def try_commit(run: Run, commit: Commit, outputs: Outputs) -> Commit:
+    """Returns the round's commit, published: this one, or the one that was there first."""
+    _stage(run.folder, commit, outputs)
+    path, workspace = paths.commit(commit.round), paths.attempt(commit.round, commit.attempt)
+    # If this raises, the write may still have landed, so the staged files must stay.
+    if run.folder.create(path, records.dump_with_hash(commit), temp_dir=workspace):
+        _publish(run, commit, outputs)
+        return commit
+    run.folder.delete(staging_folder(commit))
+    return finish_publishing(run, commit.round)
+
+
+def open_round(run: Run) -> int:
+    """Returns the number of the open round, once all the files that it needs are published."""
+    return finish_publishing(run, run.last_round()).round + 1
+
+
+def finish_publishing(run: Run, round: int) -> Commit:
+    """Returns a round's commit, after publishing whatever a crash has left unpublished."""
+    commit = run.commit(round)
+    staged = run.folder.list(staging_folder(commit))
+    if staged:
+        # Staged files are deleted only once all are published.
+        with contextlib.suppress(MissingFileError):
+            names = [name for name in commit.outputs if name in staged]
+            _publish(run, commit, {name: run.read_output(commit, name) for name in names})
+    return commit
+
+
+def require_free(folder: Folder, plan: bytes) -> None:
+    """Raises unless a new run can start here without replacing anything."""
+    if folder.exists(paths.RUN):
+        raise _exists(folder)
+    other_plan = folder.exists(paths.PLAN) and folder.read(paths.PLAN) != plan
+    if other_plan or folder.children(paths.ROUNDS) or folder.exists(paths.CLIENT_PLAN):
+        raise RunError(
+            f"{folder} is no run, but holds a {paths.PLAN}, {paths.ROUNDS}/ or {paths.CLIENTS}/ "
+            "that a run would replace. Choose another folder."
+        )
+
+
+def create_run(
+    folder: Folder,
+    config: RoundConfig,
+    outputs: Outputs,
+    versions: Mapping[str, str],
+    first_round: int = 0,
+    parent: Parent | None = None,
+) -> Run:
+    """Starts a run whose first commit has these outputs.
+
+    The run exists once run.json does. After a crash, the next command publishes the rest.
+    """
+    require_free(folder, outputs[paths.PLAN])
+    info = RunInfo(
+        format_version=records.FORMAT_VERSION,
+        id=records.new_id(),
+        created_at=records.now(),
+        first_round=first_round,
+        parent=parent,
+        features=config.features,
+        **vars(config),
+    )
+    run, run_json = Run(folder, info), records.dump_with_hash(info)
+    first = new_commit(
+        first_round,
+        config,
+        outputs,
+        versions,
+        previous_sha256=records.sha256(run_json),
+        attempt=info.id,
+        execution=info.id,
+    )
+    workspace = paths.attempt(first.round, first.attempt)
+    _prove_conditional_create(folder, workspace)
+    _stage(folder, first, outputs)
+    folder.write(f"{workspace}/commit.json", records.dump_with_hash(first))
+    if not folder.create(paths.RUN, run_json, temp_dir=workspace):
+        folder.delete(workspace)
+        raise _exists(folder)
+    _publish(run, first, outputs)
+    return run
+
+
+def import_inputs(run: Run, outputs: Outputs) -> RoundInputs:
+    """Makes the open round start from these files, and sets aside the uploads that it has."""
+    round, import_id = open_round(run), records.new_id()
+    files = {n: StoredFile.of(paths.imported(round, import_id, n), outputs[n]) for n in outputs}
+    run.folder.write_all({files[name].path: outputs[name] for name in outputs})
+    inputs = RoundInputs(files, imported=True, stale=sorted(run.uploads(round).list()))
+    run.folder.write(paths.import_record(round), records.dump_with_hash(inputs))
+    return inputs
+
+
+def _stage(folder: Folder, commit: Commit, outputs: Outputs) -> None:
+    folder.write_all({f"{staging_folder(commit)}/{name}": outputs[name] for name in outputs})
+
+
+def _publish(run: Run, commit: Commit, outputs: Outputs) -> None:
+    folder, workspace = run.folder, paths.attempt(commit.round, commit.attempt)
+    is_first = commit.round == run.info.first_round
+    # What a kill leaves half written then stays private, and expires.
+    temp_dir = paths.numbered(paths.ATTEMPTS, commit.round)
+    if is_first:
+        folder.write(paths.commit(commit.round), run.commit_bytes(commit.round), temp_dir=temp_dir)
+    # The client init goes last, because a device that sees it will ask for the rest.
+    for is_last in (False, True):
+        names = [name for name in outputs if (name == paths.CLIENT_INIT) == is_last]
+        folder.write_all({commit.outputs[n].path: outputs[n] for n in names}, temp_dir=temp_dir)
+    if is_first:
+        folder.delete(workspace)
+    else:
+        folder.delete(f"{workspace}/partials")
+        folder.delete(staging_folder(commit))
+
+
+def _prove_conditional_create(folder: Folder, workspace: str) -> None:
+    probe = f"{workspace}/probe"
+    honoured = folder.create(probe, b"first") and not folder.create(probe, b"second")
+    folder.delete(workspace)
+    if not honoured:
+        raise RunError(
+            f"The storage behind {folder} ignores create-if-absent, so two drivers could both "
+            "commit one round. Use local disk, GCS, or an S3 service with conditional writes."
+        )
+
+
+def _exists(folder: Folder) -> RunError:
+    return RunError(
+        f"{folder} already holds a run. Go on with `fedbeam round`, or choose another folder."
+    )

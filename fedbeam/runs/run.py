@@ -1,0 +1,157 @@
+"""Reads a run folder."""
+
+import bisect
+import contextlib
+import dataclasses
+
+import msgspec
+
+from fedbeam.errors import CorruptRunError, MissingFileError, RunError
+from fedbeam.runs import paths, records
+from fedbeam.runs.config import RoundConfig
+from fedbeam.runs.records import Commit, RoundRecord, RunInfo, RoundInputs, StoredFile
+from fedbeam.storage import Folder, Location, StorageOptions, open_folder
+
+
+def run_folder(location: Location, options: StorageOptions = None) -> Folder:
+    return open_folder(location, options, private=paths.PRIVATE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """An opened run folder. It holds only what never changes, so it can travel in a job."""
+
+    folder: Folder
+    info: RunInfo
+
+    @classmethod
+    def open(cls, location: Location, options: StorageOptions = None) -> "Run":
+        folder = run_folder(location, options)
+        if not folder.exists(paths.RUN):
+            raise RunError(
+                f"{folder} is not a run: it has no {paths.RUN}. "
+                "Check the path, or start a run there with `fedbeam init`."
+            )
+        data, where = folder.read(paths.RUN), folder.locate(paths.RUN)
+        return cls(folder, records.load_with_hash(data, RunInfo, where, _migrate_info))
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def config(self) -> RoundConfig:
+        """Returns the config of the open round. A past round's is in its commit."""
+        return RoundConfig(self.info.plan, self.info.settings)
+
+    def uploads(self, round: int) -> Folder:
+        """Returns the folder that clients upload to for this round."""
+        return self.folder / paths.uploads(round)
+
+    def is_committed(self, round: int) -> bool:
+        return round <= self.info.first_round or self.folder.exists(paths.commit(round))
+
+    def last_round(self) -> int:
+        """Returns the last committed round. Commits have no gaps, so a binary search finds it."""
+        first, reach = self.info.first_round, 1
+        while self.is_committed(first + reach):
+            reach *= 2
+        unknown = range(first + reach // 2 + 1, first + reach)
+        found = bisect.bisect(unknown, False, key=lambda round: not self.is_committed(round))
+        last = unknown.start - 1 + found
+        # A lost commit must not pass for the end of the run, or its round would be done again.
+        signs = (paths.commit(last + 2), paths.published(last + 1, paths.METRICS))
+        if any(map(self.folder.exists, signs)):
+            self.commit_bytes(last + 1)
+            return self.last_round()  # Another driver has just moved on.
+        return last
+
+    def commit_bytes(self, round: int) -> bytes:
+        places = [paths.commit(round)]
+        if round == self.info.first_round:  # run.json decides it, so it may await publishing.
+            places += [f"{paths.attempt(round, self.info.id)}/commit.json", places[0]]
+        return self._read_first_of(places)
+
+    def commit(self, round: int) -> Commit:
+        where = self.folder.locate(paths.commit(round))
+        commit = records.load_with_hash(self.commit_bytes(round), Commit, where, self._migrate)
+        if commit.round != round:
+            raise records.damaged(where)
+        return commit
+
+    def head(self) -> Commit:
+        return self.commit(self.last_round())
+
+    def read(self, file: StoredFile) -> bytes:
+        return self._verified(file, self._read_first_of([file.path]))
+
+    def read_output(self, commit: Commit, name: str) -> bytes:
+        """Returns one of a commit's outputs, whether or not it is published yet."""
+        file = commit.outputs[name]
+        staged = f"{staging_folder(commit)}/{name}"
+        return self._verified(file, self._read_first_of([file.path, staged, file.path]))
+
+    def read_plan(self) -> bytes:
+        return self.read_output(self.commit(self.info.first_round), paths.PLAN)
+
+    def read_record(self, file: StoredFile, kind: type[records.Record]) -> records.Record:
+        return records.load(self.read(file), kind, self.folder.locate(file.path))
+
+    def record(self, commit: Commit) -> RoundRecord:
+        if commit.record is None:
+            raise RunError(
+                f"Round {commit.round} of {self} is its initial state: it had no uploads."
+            )
+        return self.read_record(commit.record, RoundRecord)
+
+    def inputs(self, round: int) -> RoundInputs:
+        """Returns what a committed round started from, or what the open one starts from."""
+        if self.is_committed(round):
+            if (commit := self.commit(round)).imported:
+                return RoundInputs(commit.inputs, imported=True)
+        elif self.folder.exists(path := paths.import_record(round)):
+            return records.load_with_hash(self.folder.read(path), RoundInputs, self.folder.locate(path))
+        outputs = self.commit(round - 1).outputs
+        return RoundInputs({name: file for name, file in outputs.items() if paths.is_state(name)})
+
+    def resolve(self, source: str) -> Folder:
+        """Returns the folder that a commit's `uploads` names."""
+        if "://" not in source and not source.startswith("/"):
+            return self.folder / source
+        return self.open_beside(source)
+
+    def source_name(self, folder: Folder) -> str:
+        """Returns a commit's name for a folder: relative within the run, so the run can move."""
+        return self.folder.relative_path(folder) or folder.url
+
+    def open_beside(self, location: Location) -> Folder:
+        """Opens another folder, with the run's storage options unless those are for elsewhere."""
+        folder = open_folder(location)
+        same = self.folder.is_local or folder.url.startswith(self.folder.url.split("/")[0])
+        return open_folder(location, self.folder.options) if same else folder
+
+    def _migrate(self, commit: dict) -> None:
+        if "config" not in commit:  # In format 1, every round ran under the run's settings.
+            config = RoundConfig(self.info.plan, self.info.settings)
+            commit.update(config=msgspec.to_builtins(config), uploads=commit.get("uploads") or "")
+
+    def _read_first_of(self, places: list[str]) -> bytes:
+        for place in places:
+            with contextlib.suppress(MissingFileError):
+                return self.folder.read(place)
+        raise CorruptRunError(
+            f"{self.folder.locate(places[0])} is missing. Restore it from a backup, "
+            "or fork the run from an earlier round."
+        )
+
+    def _verified(self, file: StoredFile, data: bytes) -> bytes:
+        if records.sha256(data) != file.sha256:
+            raise records.damaged(self.folder.locate(file.path))
+        return data
+
+
+def staging_folder(commit: Commit) -> str:
+    """Returns where a commit's outputs wait to be published."""
+    return f"{paths.attempt(commit.round, commit.attempt)}/outputs/{commit.execution}"
+
+
+def _migrate_info(info: dict) -> None:
+    (info.get("parent") or {}).pop("commit_sha256", None)  # Format 1 wrote it, and never read it.

@@ -1,0 +1,105 @@
+"""Which files are uploads, whose they are, and how they are cut into shards."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from fedbeam.errors import UsageError
+from fedbeam.runs.records import ShardListing
+from fedbeam.runs.run import Run
+from fedbeam.storage import Folder, Listing
+
+MAX_SHARDS = 1024
+_UPLOADS_IN_ONE_SHARD = 40
+
+_SUFFIXES = re.compile(r"(\.ckpt)?(\.gz)?\Z", re.IGNORECASE)
+_MARKER_NAMES = frozenset({"", "_success", "thumbs.db", "desktop.ini"})
+_MARKER_ENDINGS = (".tmp", ".gstmp", "_$folder$")
+_HIDDEN_FOLDER = re.compile(r"(^|/)(\.|__MACOSX/|_temporary/)")
+
+
+def is_upload(path: str) -> bool:
+    """Whether a file is an upload, not a hidden or half-written file, marker or placeholder."""
+    name = path.lower()
+    if "/" in path:
+        if _HIDDEN_FOLDER.search(path):
+            return False
+        name = name.rpartition("/")[2]
+    return not (name.startswith(".") or name in _MARKER_NAMES or name.endswith(_MARKER_ENDINGS))
+
+
+def client_name(path: str) -> str:
+    """Returns the path less `.gz` and `.ckpt`, with accents spelt one way."""
+    suffixes = _SUFFIXES.search(path, len(path) - len(".ckpt.gz"))
+    name = path[: suffixes.start()] if suffixes else path
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+def list_uploads(folder: Folder) -> Listing:
+    return {path: size for path, size in folder.list().items() if is_upload(path)}
+
+
+def list_waiting(run: Run, round: int, versions: bool = False) -> dict[str, Any]:
+    """Returns the uploads that the open round would use if it began now.
+
+    Each path has its listed size or, with `versions`, what `Folder.versions` gives for it.
+    """
+    found = run.uploads(round).versions() if versions else run.uploads(round).list()
+    stale = set(run.inputs(round).stale if found else ())
+    return {path: value for path, value in found.items() if is_upload(path) and path not in stale}
+
+
+def count_clients(paths: Iterable[str]) -> int:
+    return len(set(map(client_name, paths)))
+
+
+def cut_into_shards(
+    listing: Listing, exclude: Collection[str], shard_size: int | None, left_out: Iterable[str] = ()
+) -> list[ShardListing]:
+    """Returns the shards of a listing, in name order.
+
+    Of a client's files the first by name counts. An excluded client keeps its position.
+    `exclude` has clients as a user names them, and `left_out` has exact paths.
+    """
+    firsts: dict[str, str] = {}
+    duplicates = []
+    for path in sorted(listing):
+        if firsts.setdefault(client_name(path), path) != path:
+            duplicates.append(path)
+    excluded = {*left_out, *(_path_of(name, firsts) for name in exclude)}
+    ordered = list(firsts.values())
+    size = _shard_size(len(ordered), shard_size)
+    return [
+        ShardListing(
+            uploads={
+                path: listing[path] for path in ordered[at : at + size] if path not in excluded
+            },
+            excluded=[path for path in ordered[at : at + size] if path in excluded],
+            duplicates=[] if at else duplicates,
+        )
+        for at in range(0, len(ordered), size)
+    ]
+
+
+def _path_of(client: str, firsts: dict[str, str]) -> str:
+    if path := firsts.get(client) or firsts.get(client_name(client)):
+        return path
+    example = f", such as {next(iter(firsts))!r}" if firsts else ""
+    raise UsageError(
+        f"Cannot exclude {client!r}: the round has no such client. Name one by its upload's path "
+        f"below the round's folder{example}."
+    )
+
+
+def _shard_size(count: int, wanted: int | None) -> int:
+    """Returns how many of `count` uploads go into each shard.
+
+    By default, four times the uploads make twice the shards. That balances the folds, which run
+    side by side, against the merge, which cannot.
+    """
+    shards = 1
+    while shards * shards * _UPLOADS_IN_ONE_SHARD < count:
+        shards *= 2
+    return max(wanted or math.ceil(count / shards), math.ceil(count / MAX_SHARDS), 1)

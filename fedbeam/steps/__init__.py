@@ -1,0 +1,1 @@
+"""The work of each verb as plain functions, with storage and without Beam."""

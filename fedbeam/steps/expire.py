@@ -1,0 +1,78 @@
+"""Deletes a run's old data."""
+
+import dataclasses
+from collections.abc import Collection
+
+from fedbeam.errors import UsageError
+from fedbeam.runs import commits
+from fedbeam.runs.expiry import ExpiredFiles, Expiry, find_expired
+from fedbeam.runs.run import Run
+from fedbeam.storage import Location, StorageOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Expired:
+    """Files of one kind and round."""
+
+    kind: str
+    round: int
+    path: str
+    files: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpireResult:
+    deleted: bool
+    """If not, `expired` is what would be."""
+    expired: list[Expired]
+    outside: list[str]
+    """Expired folders that lie outside the run, also by a link, and that only you can delete."""
+
+
+def expire(
+    run: Location,
+    keep_uploads: int,
+    keep_savepoints: int | None = None,
+    *,
+    yes: bool = False,
+    storage_options: StorageOptions = None,
+) -> ExpireResult:
+    """Keeps the uploads and savepoints of that many last rounds. Without `yes` it only lists."""
+    if keep_uploads < 0:
+        raise UsageError(f"Cannot keep the uploads of {keep_uploads} rounds. Give 0 or more.")
+    if keep_savepoints is not None and keep_savepoints < 1:
+        raise UsageError("The next round needs the newest savepoint. Keep at least 1.")
+    opened = Run.open(run, storage_options)
+    head, before = opened.head(), Expiry.read(opened)
+    expiry = Expiry(
+        uploads=max(head.round - keep_uploads, before.uploads),
+        savepoints=max(head.round - (keep_savepoints or head.round + 1), before.savepoints),
+    )
+    if yes:
+        commits.finish_publishing(opened, head.round)
+        expiry.write(opened)
+    newly = range(max(before.uploads, opened.info.first_round) + 1, expiry.uploads + 1)
+    sources = (opened.resolve(opened.commit(round).uploads) for round in newly)
+    outside = [str(folder) for folder in sources if opened.folder.relative_path(folder) is None]
+    expired = []
+    for files in list(find_expired(opened, expiry, head.round)):
+        sizes = _sizes(opened, files)
+        real = opened.open_beside(opened.folder.locate(files.path))  # It may be behind a link.
+        if opened.folder.relative_path(real) is None:
+            outside += [str(real)] if sizes else []
+            continue
+        if sizes:
+            expired.append(Expired(files.kind, files.round, files.path, len(sizes), sum(sizes)))
+        if yes:
+            opened.folder.delete(files.path, files.names)
+    return ExpireResult(yes, expired, outside)
+
+
+def _sizes(run: Run, files: ExpiredFiles) -> Collection[int]:
+    versions = run.folder.versions(files.path)
+    return [
+        versions[name][0]
+        for name in (versions if files.names is None else files.names)
+        if name in versions
+    ]

@@ -1,0 +1,94 @@
+"""Starts a run, or gives its open round another state to start from."""
+
+from collections.abc import Mapping
+
+from fedbeam.engine import server
+from fedbeam.engine.check import check_plan, check_savepoint
+from fedbeam.engine.plan import Plan
+from fedbeam.errors import PlanError, UsageError
+from fedbeam.privacy.seeds import Seed
+from fedbeam.runs import commits, paths, records
+from fedbeam.runs.config import PlanInfo, RoundConfig, Settings
+from fedbeam.runs.history import RoundResult, round_result
+from fedbeam.runs.records import RoundInputs
+from fedbeam.runs.run import Run, run_folder
+from fedbeam.steps.check import Source, read_plan, read_source
+from fedbeam.steps.tasks import library_versions, load_plan, state_files
+from fedbeam.storage import Folder, Location, StorageOptions
+
+
+def init_run(
+    run: Location,
+    *,
+    plan: Source,
+    checkpoint: Source | None = None,
+    min_clients: int,
+    phase: str | None = None,
+    clear_secure_sums: bool = False,
+    wrap_integers: bool = False,
+    shard_size: int | None = None,
+    max_upload_bytes: int | None = None,
+    storage_options: StorageOptions = None,
+) -> RoundResult:
+    """Starts a run and publishes round 1's client files. Returns round 0, the initial state."""
+    sizes = {
+        "min_clients": min_clients,
+        "shard_size": shard_size,
+        "max_upload_bytes": max_upload_bytes,
+    }
+    for name, size in sizes.items():
+        if (size is not None or name == "min_clients") and not (isinstance(size, int) and size > 0):
+            raise UsageError(f"{name} is {size!r}. Give a whole number of at least 1.")
+    folder = run_folder(run, storage_options)
+    opened = read_plan(plan, phase, storage_options)
+    commits.require_free(folder, opened.data)
+    report = check_plan(opened)
+    if report.secure_sums and not clear_secure_sums:
+        raise PlanError(
+            f"{opened.name} promises its clients a secure sum of {next(iter(report.secure_sums))}, "
+            "but fedbeam would see each input in the clear. If the clients allow that, as "
+            "simulated ones do, pass --clear-secure-sums."
+        )
+    if checkpoint is None and opened.state:
+        raise UsageError(
+            f"{opened.name} has server state, such as {next(iter(opened.state))}. "
+            "Give its initial value with --checkpoint."
+        )
+    given = b"" if checkpoint is None else checkpoint
+    files = _prepare(opened, *read_source(given, "checkpoint", storage_options))
+    config = RoundConfig(
+        plan=PlanInfo(
+            sha256=records.sha256(opened.data),
+            path=report.path,
+            update_tensors=len(report.update_tensors),
+            update_bytes=report.update_bytes,
+            noise=bool(report.noise),
+        ),
+        settings=Settings(
+            min_clients,
+            opened.phase,
+            clear_secure_sums,
+            wrap_integers,
+            shard_size,
+            max_upload_bytes,
+        ),
+    )
+    created = create_run(folder, config, opened, files)
+    return round_result(created, created.commit(0))
+
+
+def create_run(
+    folder: Folder, config: RoundConfig, plan: Plan, state: Mapping[str, bytes], *origin: Any
+) -> Run:
+    outputs = {**state, paths.PLAN: plan.data, paths.CLIENT_PLAN: plan.client_plan}
+    return commits.create_run(folder, config, outputs, library_versions(), *origin)
+
+
+def import_savepoint(run: Run, savepoint: bytes) -> RoundInputs:
+    """Makes the open round start from this savepoint. Uploads that it already has are excluded."""
+    files = _prepare(load_plan(run), savepoint, "The imported state")
+    return commits.import_inputs(run, files)
+
+
+def _prepare(plan: Plan, savepoint: bytes, name: str) -> dict[str, bytes]:
+    return state_files(server.prepare(plan, check_savepoint(plan, savepoint, name), Seed.draw()))

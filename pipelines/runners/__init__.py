@@ -1,0 +1,1 @@
+"""Runs a Beam job on the runner that the options name."""
