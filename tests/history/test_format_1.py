@@ -1,0 +1,132 @@
+"""Runs that the last release of format 1 wrote still work. tests/data/README.md describes them.
+
+Only the public functions and the commands are used, so that no change inside can hide a breach.
+"""
+
+import hashlib
+import json
+import pathlib
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+
+import fedbeam
+from tests.support.corpus import Case, savepoint_path, snapshot
+
+ARCHIVE = pathlib.Path(__file__).parents[1] / "data" / "format-1-runs.tar.xz"
+with tarfile.open(ARCHIVE) as archive:
+    EXPECTED = json.load(archive.extractfile("expected.json"))
+NOISY = [name for name in EXPECTED if name.startswith("noisy")]
+
+pytestmark = pytest.mark.corpus
+each_run = pytest.mark.parametrize("name", EXPECTED)
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("format-1"), filter="data")
+    return folder
+
+
+@pytest.fixture
+def run(unpacked, name, tmp_path):
+    return shutil.copytree(unpacked / name, tmp_path / "run")
+
+
+@pytest.fixture
+def expected(name):
+    """What that release said of the run, and computed from it."""
+    return EXPECTED[name]
+
+
+def savepoint_sha256(run, round):
+    return hashlib.sha256(savepoint_path(run, round).read_bytes()).hexdigest()
+
+
+def replayed(run):
+    return {str(each.round): each.status for each in fedbeam.replay(run).rounds}
+
+
+@each_run
+def test_it_opens_and_replays_bit_for_bit_with_no_write(run, expected, tmp_path, cli):
+    before = snapshot(run)
+
+    status = json.loads(cli("status", run, "--json").out)
+    assert {str(r["round"]): r["accepted"] for r in status["rounds"]} == expected["accepted"]
+    assert cli("status", run, "--all").status == 0
+    assert cli("report", run, "--out", tmp_path / "report.html").status == 0
+    assert "<html" in (tmp_path / "report.html").read_text()
+    assert cli("export", run, "--out", tmp_path / "model.npz").status == 0
+    with np.load(tmp_path / "model.npz") as model:
+        np.testing.assert_equal([model[key] for key in sorted(model)], fedbeam.load_weights(run))
+    assert replayed(run) == expected["replay"]
+
+    assert snapshot(run) == before
+
+
+@each_run
+def test_it_goes_on_and_then_expires(name, run, expected, cli):
+    last = expected["last_round"]
+    Case(expected["case"]).upload(run, last + 1)
+
+    assert cli("round", run).status == 0
+
+    if name not in NOISY:
+        assert savepoint_sha256(run, last + 1) == expected["next_savepoint"]
+    assert replayed(run) == expected["replay"] | {str(last + 1): "same"}
+
+    assert cli("expire", run, "--keep-uploads=1", "--keep-savepoints=2", "--yes").status == 0
+
+    assert not list(run.glob(f"uploads/{last:06d}/*"))
+    assert not savepoint_path(run, last - 1).exists()
+    assert replayed(run) == dict.fromkeys(expected["replay"], "expired") | {str(last + 1): "same"}
+
+
+@each_run
+def test_it_expires_and_then_goes_on(run, expected):
+    last = expected["last_round"]
+
+    fedbeam.expire(run, keep_uploads=0, keep_savepoints=1, yes=True)
+
+    assert replayed(run) == dict.fromkeys(expected["replay"], "expired")
+    Case(expected["case"]).upload(run, last + 1)
+    assert fedbeam.run_round(run).round == last + 1
+
+
+@each_run
+def test_a_fork_of_it_goes_on(run, expected, tmp_path, cli):
+    last, fork, before = expected["last_round"], tmp_path / "fork", snapshot(run)
+
+    assert cli("fork", run, fork, "--round", last).status == 0
+
+    Case(expected["case"]).upload(fork, last)
+    assert fedbeam.run_round(fork).round == last
+    assert replayed(fork) == {str(last): "same"}
+    assert snapshot(run) == before
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if name not in NOISY])
+def test_a_fork_without_a_client_gives_what_that_release_gave(run, expected, tmp_path):
+    last, fork = expected["last_round"], tmp_path / "fork"
+
+    fedbeam.fork(run, fork, last, exclude=["client-1"])
+
+    assert savepoint_sha256(fork, last) == expected["savepoint_without_client_1"]
+
+
+@pytest.mark.parametrize("name", ["rejected-v1", "rejected-v2"])
+def test_its_rejections_keep_their_reasons(run, cli):
+    rejected = json.loads(cli("status", run, "--json").out)["rounds"][-1]["rejected"]
+
+    assert rejected.keys() == {"empty", "nan", "large-1", "large-2"}
+    assert "overflows" in rejected["large-1"] and "overflows" in rejected["large-2"]
+
+
+@pytest.mark.parametrize("name", ["evaluated"])
+def test_its_evaluations_are_kept(run):
+    evaluations = fedbeam.status(run, all=True).evaluations
+
+    assert [(each.name, each.round) for each in evaluations] == [("held-out", r) for r in range(3)]
