@@ -44,7 +44,8 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 digits-plan: $(TFF_READY)
-	$(TFF_BIN)/python -m examples.digits examples/digits_plan
+	$(TFF_BIN)/fedbeam compile examples/digits.py:process \
+		--preprocess examples/digits.py:preprocess --no-tflite --out examples/digits_plan
 
 test: test-current
 	@$(call if_tff,test-tff)

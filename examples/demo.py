@@ -1,7 +1,11 @@
-"""Compiles Keras FedAvg, trains it on 50 simulated clients, and replays the history."""
+"""Trains Keras FedAvg on 50 simulated clients, and replays the history.
+
+The plan in digits_plan/ is digits.py, compiled. `make digits-plan` rebuilds it.
+"""
 
 import argparse
 import logging
+import os
 import sys
 import tempfile
 import time
@@ -9,16 +13,14 @@ import warnings
 from pathlib import Path
 
 import fedbeam
-from fedbeam import checkpoints
-from fedbeam.runs.history import RoundResult
 
 ROUNDS, CLIENTS_IN_A_ROUND = 30, 20
-WEIGHTS = "server/global_model_weights/trainable"
+PLAN = Path(__file__).with_name("digits_plan")
 
 
 def main(folder: Path) -> int:
     began = time.monotonic()
-    print("Loading TensorFlow Federated ...", flush=True)
+    print("Loading TensorFlow ...", flush=True)
     import digits
 
     run, data = folder / "run", folder / "data"
@@ -26,18 +28,12 @@ def main(folder: Path) -> int:
     counts = digits.write_clients(data, training)
     print(f"{len(counts)} clients hold {min(counts)} to {max(counts)} digits each.")
 
-    compiled = fedbeam.compile_plan(digits.process, preprocess=digits.preprocess, out=folder)
-    print(f"Compiled Keras FedAvg into a plan of {compiled.plan.ByteSize() // 1000} kB.")
-    fedbeam.init_run(
-        run, plan=folder / "plan.pb", checkpoint=folder / "initial.ckpt", min_clients=10
-    )
+    fedbeam.init_run(run, plan=PLAN / "plan.pb", checkpoint=PLAN / "initial.ckpt", min_clients=10)
 
-    def held_out_accuracy(result: RoundResult) -> float:
-        state = checkpoints.decode(Path(result.savepoint).read_bytes())
-        count = sum(name.startswith(WEIGHTS) for name in state)
-        return digits.accuracy([state[f"{WEIGHTS}/{index}"] for index in range(count)], held_out)
+    def held_out_accuracy(result) -> float:
+        return digits.accuracy(fedbeam.load_weights(run, result.round), held_out)
 
-    def show(result: RoundResult) -> None:
+    def show(result) -> None:
         if result.round == 1 or result.round % 5 == 0:
             loss = result.metrics["server/client_work/train/loss"]
             row = f"{result.round:5}  {result.accepted:7}  {loss:13.3f}"
@@ -58,6 +54,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", help="for the data and the run (default: a new one)")
     chosen = parser.parse_args().folder or tempfile.mkdtemp(prefix="fedbeam-demo-")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # As the fedbeam command does.
     warnings.simplefilter("ignore")  # The libraries' warnings are for their own developers.
     logging.getLogger().addHandler(logging.NullHandler())
     try:

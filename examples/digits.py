@@ -1,15 +1,16 @@
-"""A Keras model of scikit-learn's handwritten digits, and those digits split over clients."""
+"""A Keras model of scikit-learn's handwritten digits, and those digits split over clients.
+
+Only the functions that build a process import TensorFlow Federated, so the rest works without it.
+"""
 
 import collections
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-
-from fedbeam.compat.tensorflow import tf
-from fedbeam.compiler.federated import tff
 
 CLIENTS = 50
 PIXELS, CLASSES = 64, 10
@@ -38,7 +39,10 @@ def preprocess(examples: tf.data.Dataset) -> tf.data.Dataset:
     return examples.repeat(2).batch(10).map(parse)
 
 
-def model() -> tff.learning.models.VariableModel:
+def model():
+    """Returns the Keras model as TFF's `VariableModel`."""
+    import tensorflow_federated as tff
+
     return tff.learning.models.from_keras_model(
         keras_model(),
         loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
@@ -49,12 +53,22 @@ def model() -> tff.learning.models.VariableModel:
     )
 
 
-def process() -> tff.learning.templates.LearningProcess:
+def process():
+    """Returns the `LearningProcess` that trains the model with FedAvg."""
+    import tensorflow_federated as tff
+
     return tff.learning.algorithms.build_weighted_fed_avg(
         model,
         client_optimizer_fn=tff.learning.optimizers.build_sgdm(0.1),
         server_optimizer_fn=tff.learning.optimizers.build_sgdm(1.0, momentum=0.8),
     )
+
+
+def evaluation():
+    """Returns the `LearningProcess` that evaluates the model."""
+    import tensorflow_federated as tff
+
+    return tff.learning.algorithms.build_fed_eval(model)
 
 
 def split() -> tuple[Digits, Digits]:
