@@ -138,7 +138,7 @@ def _assemble(data: memoryview, tensor: StoredTensor) -> np.ndarray:
         return _read_piece(data, spec, tensor.pieces[0]).reshape(tensor.shape)
     values, filled = np.empty(tensor.shape, spec.dtype), np.zeros(tensor.shape, bool)
     for piece in tensor.pieces:
-        box = (*piece.box, ...)
+        box: tuple = (*piece.box, ...)
         values[box] = _read_piece(data, spec, piece).reshape(filled[box].shape)
         filled[box] = True
     if not filled.all():

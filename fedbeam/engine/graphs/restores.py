@@ -15,7 +15,7 @@ class Restore:
 
     output: str
     spec: TensorSpec
-    box: tuple[slice, ...]
+    box: tuple  # Of slices, which NumPy's stubs refuse before an Ellipsis.
 
 
 def find_restores(graph: Graph, nodes: list[NodeDef]) -> list[Restore]:
