@@ -1,4 +1,4 @@
-"""Installs with plain pip, on the newest TensorFlow and Beam, and runs outside the checkout."""
+"""Installs as a user would, on the newest TensorFlow and Beam, and runs outside the checkout."""
 
 import os
 import pathlib
@@ -39,8 +39,14 @@ def assert_the_main_job_runs(bin, folder):
     assert savepoint_path(folder / "run", 1).read_bytes() == savepoint_path(here, 1).read_bytes()
 
 
-@pytest.mark.parametrize("python", [sys.executable, NEWEST_PYTHON], ids=["3.11", "newest"])
-def test_a_plain_install_runs_the_main_job_and_the_corpus(python, tmp_path):
+@pytest.mark.parametrize(
+    ("python", "fits_tff"),
+    [
+        pytest.param(sys.executable, True, id="3.11", marks=pytest.mark.tff),
+        pytest.param(NEWEST_PYTHON, False, id="newest"),
+    ],
+)
+def test_a_plain_install_runs_the_main_job_and_the_corpus(python, fits_tff, tmp_path):
     if python is None:
         pytest.skip("needs python3.14 on the PATH, or NEWEST_PYTHON")
     bin = tmp_path / "env" / "bin"
@@ -67,7 +73,19 @@ def test_a_plain_install_runs_the_main_job_and_the_corpus(python, tmp_path):
     compile = (bin / "fedbeam", "compile", f"{digits}:process", "--out", "compiled")
     compile += ("--preprocess", f"{digits}:preprocess")
     assert "requirements.txt" in call(*compile, cwd=tmp_path, status=1).stderr
-    if python == sys.executable:
+    if fits_tff:
         call(*pip, "install", "--no-deps", "-r", ROOT / "requirements.txt", cwd=tmp_path)
         assert call(*compile, cwd=tmp_path).stderr == ""
     shutil.rmtree(tmp_path / "env")  # It takes gigabytes.
+
+
+def test_the_lock_of_current_libraries_works_on_the_newest_python(tmp_path):
+    if NEWEST_PYTHON is None:
+        pytest.skip("needs python3.14 on the PATH, or NEWEST_PYTHON")
+    call("git", "clone", "--quiet", ROOT, clone := tmp_path / "clone", cwd=tmp_path)
+
+    done = call("make", "demo", f"PYTHON={NEWEST_PYTHON}", cwd=clone)
+
+    assert "each gave the same bytes again" in done.stdout
+    assert not (clone / ".venv-tff").exists()
+    shutil.rmtree(clone)  # It takes gigabytes.
