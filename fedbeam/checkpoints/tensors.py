@@ -191,7 +191,7 @@ def newly_non_finite(old: Tensors, new: Tensors) -> list[str]:
         before = old.get(name, np.zeros(()))
         was_finite, was_nan = np.isfinite(before), np.isnan(before)
         if before.shape != after.shape:
-            was_finite, was_nan = was_finite.all(), was_nan.any()
+            was_finite, was_nan = np.asarray(was_finite.all()), np.asarray(was_nan.any())
         if (~finite & was_finite | np.isnan(after) & ~was_nan).any():
             names.append(name)
     return names
