@@ -54,7 +54,7 @@ test-current: $(READY)
 	$(BIN)/$(PYTEST) -m 'not slow and not tff'
 
 test-tff: $(TFF_READY)
-	$(TFF_BIN)/$(PYTEST) -m 'not slow and (tff or corpus)'
+	$(TFF_BIN)/$(PYTEST) -m 'not slow and (tff or both)'
 
 test-quick: $(READY)
 	$(BIN)/$(PYTEST) -m 'not slow and not tff' $(QUICK)
@@ -64,7 +64,7 @@ test-slow: $(READY)
 	@$(call if_tff,test-slow-tff)
 
 test-slow-tff: $(TFF_READY)
-	$(TFF_BIN)/$(PYTEST) -m 'slow and (tff or corpus)'
+	$(TFF_BIN)/$(PYTEST) -m 'slow and (tff or both)'
 
 lint: $(READY)
 	$(BIN)/ruff check

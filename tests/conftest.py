@@ -24,7 +24,7 @@ def pytest_itemcollected(item):
     if any(item.path.is_relative_to(folder) for folder in TFF_FOLDERS):
         item.add_marker(pytest.mark.tff)
     if item.path.name.startswith("test_corpus"):
-        item.add_marker(pytest.mark.corpus)
+        item.add_marker(pytest.mark.both)
     if item.get_closest_marker("tff") and not HAS_TFF:
         item.add_marker(pytest.mark.skip(reason="needs TFF: run it in .venv-tff"))
 

@@ -47,9 +47,10 @@ class DataflowJob:
         with contextlib.suppress(Exception):  # It only adds detail, so it is not worth retries.
             ask = inspect.unwrap(type(client).list_messages)
             messages, _ = ask(client, self.id, minimum_importance="JOB_MESSAGE_ERROR")
-            texts = [message.messageText.strip() for message in messages]
+            # Newer Beam has another Dataflow client, with other field names.
+            texts = [getattr(m, "message_text", None) or m.messageText for m in messages]
             best = max(reversed(texts), key=lambda text: "Traceback" in text)
-            return f": {best.splitlines()[-1].removesuffix('.')}"
+            return f": {best.strip().splitlines()[-1].removesuffix('.')}"
         return ""
 
 

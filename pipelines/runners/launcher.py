@@ -135,7 +135,11 @@ def _explain(name: str, error: BaseException) -> FedbeamError:
         if isinstance(cause, FedbeamError):
             return type(cause)(str(cause).partition(" [while running ")[0])
         cause = cause.__cause__ or cause.__context__
-    refusal = re.search(r'"message":\s*"(.*?)\.?"[,\s}]', str(getattr(error, "content", "")))
+    # Dataflow's answer is in `content` under older Beam, and in `response` under newer.
+    answer = getattr(error, "content", None) or getattr(
+        getattr(error, "response", None), "text", ""
+    )
+    refusal = re.search(r'"message":\s*"(.*?)\.?"[,\s}]', str(answer))
     lines = [refusal[1]] if refusal else str(error).strip().splitlines()
     last_line = (lines or [type(error).__name__])[-1]
     return JobError(f"The job {name} failed: {last_line}. It is safe to run it again.")

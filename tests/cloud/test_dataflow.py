@@ -13,6 +13,8 @@ from fedbeam.transforms.round import RunRound
 from tests.support.cloud_dataflow import run_staged
 from tests.support.cloud_runs import CASE, savepoint, start
 
+pytestmark = pytest.mark.both  # Their Beams have different Dataflow clients.
+
 DRY_RUN = ["--runner=DataflowRunner", "--project=some-project", "--region=r", "--dry_run=True"]
 # Not a `token`, which gcsfs would ask Google about.
 SECRET = '--storage-option=session_kwargs={"headers": {"Authorization": "hunter2"}}'
@@ -34,7 +36,7 @@ def test_the_options_pass_beams_validation(folder):
     job = submit_round(folder, options=[*DRY_RUN, "--labels=team=ml"]).job.result.job
 
     assert re.fullmatch("fedbeam-my-task-round-1-[0-9a-f]{6}", job.proto.name)
-    labels = {label.key: label.value for label in job.proto.labels.additionalProperties}
+    labels = json.loads(job.json())["labels"]
     ours = {"fedbeam-run": "my-task", "fedbeam-job": "round", "fedbeam-round": "1"}
     assert labels.items() >= {"team": "ml", **ours}.items()
     assert job.google_cloud_options.staging_location.startswith("gs://bucket/fedbeam-staging/")

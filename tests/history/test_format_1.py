@@ -20,7 +20,7 @@ with tarfile.open(ARCHIVE) as archive:
     EXPECTED = json.load(archive.extractfile("expected.json"))
 NOISY = [name for name in EXPECTED if name.startswith("noisy")]
 
-pytestmark = pytest.mark.corpus
+pytestmark = pytest.mark.both
 each_run = pytest.mark.parametrize("name", EXPECTED)
 
 

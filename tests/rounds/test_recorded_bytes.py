@@ -1,4 +1,4 @@
-"""The corpus gives the bytes that the last release of format 1 gave, on that release's libraries."""
+"""The corpus gives the bytes that the last release of format 1 gave, on the same libraries."""
 
 import hashlib
 import json
