@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
-from fedbeam.clients.population import find_population
+from fedbeam.clients.population import Client, find_population
 from fedbeam.engine.plan import Plan
 from fedbeam.errors import CheckpointError, DataError, RoundError, UsageError
 from fedbeam.pipelines.runners.direct import cores
@@ -24,7 +24,7 @@ from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 from fedbeam.transforms.evaluate import EvaluateRounds
 from fedbeam.transforms.evaluating import Evaluator
 from fedbeam.transforms.evaluation_state import evaluation_state
-from fedbeam.transforms.simulate import Client, load_client_runner
+from fedbeam.transforms.simulate import load_trainer
 
 _LOG = logging.getLogger(__name__)
 _INITIAL = "initial.ckpt"
@@ -99,7 +99,7 @@ def _read_initial(plan: Source, checkpoint: Source | None, options: StorageOptio
 
 
 def _sample(scratch: Run, data: Folder, count: int | None, seed: int) -> list[Client]:
-    population = find_population(data, load_client_runner(scratch).collections)
+    population = find_population(data, load_trainer(scratch).collections)
     if count is None:
         return population.clients
     if not 0 < count <= (most := len(population.clients)):

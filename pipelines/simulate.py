@@ -4,26 +4,19 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
-from fedbeam.clients.population import Population, find_population
+from fedbeam.clients.population import Client, Population, find_population
 from fedbeam.errors import NotReadyError, RoundError, UsageError
 from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.direct import cores
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
-from fedbeam.pipelines.simulate_cache import release_past_uploads
 from fedbeam.runs import commits, paths, records
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, list_uploads
 from fedbeam.storage import Folder, Location, StorageOptions
-from fedbeam.transforms.simulate import (
-    Client,
-    Failure,
-    SimulateClients,
-    SimulatedRound,
-    load_client_runner,
-)
+from fedbeam.transforms.simulate import Failure, SimulateClients, SimulatedRound, load_trainer
 
 _LOG = logging.getLogger(__name__)
 _GOAL = "simulation.json"
@@ -31,7 +24,7 @@ _GOAL = "simulation.json"
 
 @dataclasses.dataclass(frozen=True)
 class _Goal:
-    """Outlives a kill, so that the same command finishes its rounds and does not start as many."""
+    """The last round of a simulation. It is stored, so that after a kill only the rest are run."""
 
     request: str
     last_round: int
@@ -50,16 +43,31 @@ def simulate(
     on_setback: Callable[[str], None] = _LOG.warning,
     progress: Progress | None = None,
 ) -> list[RoundResult]:
-    """Runs `rounds` more rounds, each with `clients` clients sampled from the files in `data`.
+    """Runs rounds with simulated clients. After an interruption, the same call runs what is left.
 
-    The same call after an interruption runs only what is left. A client that fails is left out of
-    its round and reported to `on_setback`.
+    Args:
+        run: The run's folder.
+        data: A folder with each client's examples in `<client>.tfrecord`.
+        clients: How many clients to sample for each round.
+        rounds: How many more rounds to run.
+        options: Beam's options, for the clients and the rounds.
+        seed: Decides who is sampled.
+        on_round: Gets each round's result.
+        on_setback: Gets a line about each client that fails, and so is left out of its round.
+        progress: Gets the number of clients that are done, and their total.
+
+    Returns:
+        Each round's result.
+
+    Raises:
+        UsageError: The folder has too few clients, or `clients` is below the run's `min_clients`.
+        RoundError: Too many of a round's clients failed.
     """
     launcher = Launcher(options)
     opened = Run.open(run, storage_options)
     folder = opened.open_beside(data)
     launcher.require_runnable(opened.folder, folder)
-    population = find_population(folder, load_client_runner(opened).collections)
+    population = find_population(folder, load_trainer(opened).collections)
     _check_counts(opened, folder, population, clients, rounds)
     if ignored := population.ignored:
         on_setback(
@@ -114,13 +122,12 @@ def _run_clients(
     launcher: Launcher,
     progress: Progress | None,
 ) -> list[Failure]:
-    """Runs those that have no upload yet. An upload appears whole or not at all."""
-    uploads = run.folder / paths.uploads(number)
+    """Runs the clients that have no upload yet, and returns their failures."""
+    uploads = run.uploads(number)
     done = set(map(client_name, list_uploads(uploads)))
     waiting = [client for client in sample if client.name not in done]
     if not waiting or run.is_committed(number):
         return []
-    release_past_uploads(run, number)
     notes = paths.scratch(number, records.new_id())
     job = SimulateClients(
         SimulatedRound(run, number, run.inputs(number).files, data, notes), waiting

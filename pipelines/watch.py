@@ -1,34 +1,65 @@
 """Runs each round as soon as it is ready, in one long-lived process."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 
-from fedbeam.errors import (
-    FedbeamError,
-    JobError,
-    NotReadyError,
-    RoundError,
-    StorageError,
-    UsageError,
-)
+from fedbeam.errors import JobError, NotReadyError, RoundError, StorageError, UsageError
 from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
-from fedbeam.runs import commits, paths
+from fedbeam.runs import commits
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import count_clients, is_upload
+from fedbeam.runs.uploads import count_clients, list_waiting
 from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Location, StorageOptions
 
-_LOCAL_PAUSE, _REMOTE_PAUSE, _LONGEST_PAUSE = 0.05, 1.0, 60.0
-# A large folder is listed less often, so that listing takes at most this share of the time.
-_LISTING_SHARE = 0.2
+_LOG = logging.getLogger(__name__)
+_LONGEST_PAUSE = 60.0
+
+
+def watch(
+    run: Location,
+    goal: int,
+    deadline: float | None = None,
+    rounds: int | None = None,
+    options: BeamOptions = None,
+    *,
+    storage_options: StorageOptions = None,
+    on_round: Callable[[RoundResult], None] = lambda result: None,
+    on_warning: Callable[[str], None] = _LOG.warning,
+    stop: threading.Event | None = None,
+) -> int:
+    """Runs each round once it has enough uploads, and goes on after failures that may pass.
+
+    Args:
+        run: The run's folder.
+        goal: The number of uploads at which a round starts.
+        deadline: The seconds after which a round starts with as few as the run's `min_clients`.
+        rounds: How many more rounds to run. By default there is no end.
+        options: Beam's options for the rounds.
+        on_round: Gets each round's result.
+        on_warning: Gets a line about each failed try. By default it is logged.
+        stop: Ends the watch once it is set. A round that is under way is finished first.
+
+    Returns:
+        The last committed round.
+
+    Raises:
+        UsageError: The goal is below `min_clients`, or the runner cannot reach the run.
+    """
+    watcher = Watcher(Run.open(run, storage_options), goal, deadline, options)
+    return watcher.run_rounds(rounds, stop or threading.Event(), on_round, on_warning)
 
 
 class Watcher:
-    """Decides when the open round is due. Several may watch one run: the commit picks a winner."""
+    """Runs the open round when it is due. Several may watch one run: the commit picks a winner."""
+
+    local_pause, remote_pause = 0.05, 1.0
+    listing_share = 0.2
+    """A large folder is listed less often, so that listing takes at most this share of the time."""
 
     def __init__(
         self,
@@ -49,13 +80,50 @@ class Watcher:
         self._fell_short: dict[str, tuple] | None
         self._open(commits.open_round(run))
 
+    def run_rounds(
+        self,
+        rounds: int | None,
+        stop: threading.Event,
+        on_round: Callable[[RoundResult], None],
+        on_warning: Callable[[str], None],
+    ) -> int:
+        """Returns the last committed round, once `rounds` more are done or `stop` is set."""
+        load_plan(self.run).runner("server")  # TensorFlow loads while there is nothing else to do.
+        first = self.round
+        while not stop.is_set() and (rounds is None or self.round < first + rounds):
+            if result := self.run_when_due(stop, on_warning):
+                on_round(result)
+        return self.round - 1
+
+    def run_when_due(
+        self, stop: threading.Event, on_warning: Callable[[str], None], retry: bool = True
+    ) -> RoundResult | None:
+        """Waits for the open round and runs it. Returns `None` if `stop` is set first.
+
+        Without `retry`, it raises any failure but a lack of good uploads.
+        """
+        shortest = pause = self.local_pause if self.run.folder.is_local else self.remote_pause
+        while not stop.is_set():
+            began = time.monotonic()
+            try:
+                if self.due():
+                    return self.finish_round()
+                pause = max(shortest, (time.monotonic() - began) / self.listing_share)
+                self.wait_for_uploads(stop, min(pause, _LONGEST_PAUSE))
+            except (NotReadyError, RoundError, StorageError, JobError) as error:
+                if not (retry or isinstance(error, NotReadyError)):
+                    raise
+                on_warning(str(error))
+                if isinstance(error, StorageError | JobError):  # The others wait for new uploads.
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                stop.wait(pause)
+        return None
+
     def due(self) -> bool:
         """Whether to call `finish_round` now. Never for uploads that have already fallen short."""
         if self.run.is_committed(self.round):
             return True
-        found = self.run.folder.versions(paths.uploads(self.round))
-        stale = set(self.run.inputs(self.round).stale if found else ())
-        self._seen = {p: version for p, version in found.items() if is_upload(p) and p not in stale}
+        self._seen = list_waiting(self.run, self.round, versions=True)
         overdue = self._deadline is not None and self._clock() - self._opened >= self._deadline
         needed = self.run.config().settings.min_clients if overdue else self.goal
         return count_clients(self._seen) >= needed and self._seen != self._fell_short
@@ -70,44 +138,9 @@ class Watcher:
         self._open(self.round + 1)
         return result
 
+    def wait_for_uploads(self, stop: threading.Event, seconds: float) -> None:
+        stop.wait(seconds)
+
     def _open(self, round: int) -> None:
         self.round, self._opened = round, self._clock()
         self._fell_short = None
-
-
-def watch(
-    run: Location,
-    goal: int,
-    deadline: float | None = None,
-    rounds: int | None = None,
-    options: BeamOptions = None,
-    *,
-    storage_options: StorageOptions = None,
-    on_round: Callable[[RoundResult], None] = lambda result: None,
-    on_setback: Callable[[FedbeamError], None] = lambda error: None,
-    stop: threading.Event | None = None,
-) -> int:
-    """Starts a round at `goal` uploads, or `deadline` seconds after it opened if it has enough.
-
-    Returns the last committed round, once `rounds` more are done or `stop` is set. A round that
-    is under way is finished first.
-    """
-    watcher = Watcher(Run.open(run, storage_options), goal, deadline, options)
-    load_plan(watcher.run).runner("server")  # TensorFlow loads while there is nothing else to do.
-    stop, first = stop or threading.Event(), watcher.round
-    shortest = pause = _LOCAL_PAUSE if watcher.run.folder.is_local else _REMOTE_PAUSE
-    while not stop.is_set() and (rounds is None or watcher.round < first + rounds):
-        began = time.monotonic()
-        try:
-            if watcher.due():
-                on_round(watcher.finish_round())
-                pause = shortest
-                continue
-            pause = max(shortest, (time.monotonic() - began) / _LISTING_SHARE)
-        except (NotReadyError, RoundError) as error:
-            on_setback(error)
-        except (StorageError, JobError) as error:
-            on_setback(error)
-            pause *= 2
-        stop.wait(pause := min(pause, _LONGEST_PAUSE))
-    return watcher.round - 1

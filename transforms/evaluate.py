@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import apache_beam as beam
 
+from fedbeam.clients.population import Client
 from fedbeam.runs.records import RoundInputs
 from fedbeam.transforms.evaluating import Evaluator
-from fedbeam.transforms.simulate import Client
 from fedbeam.transforms.spreading import Spread
 
 _CLIENTS_IN_A_BATCH = 16

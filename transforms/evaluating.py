@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import model_weights
+from fedbeam.clients.population import Client
 from fedbeam.engine import server
 from fedbeam.errors import NotReadyError, PlanError, RoundError
 from fedbeam.privacy.seeds import Seed
@@ -20,7 +21,7 @@ from fedbeam.steps import folding, stepping
 from fedbeam.steps.tasks import load_plan, state_files
 from fedbeam.storage import Folder
 from fedbeam.transforms.evaluation_state import evaluation_state
-from fedbeam.transforms.simulate import Client, Failure, SimulatedRound
+from fedbeam.transforms.simulate import Failure, SimulatedRound
 
 _OUTCOMES = "outcomes"
 

@@ -3,44 +3,30 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+import weakref
+from collections.abc import Sequence
 
 import apache_beam as beam
 
-from fedbeam import checkpoints
-from fedbeam.engine.plan import Plan
+from fedbeam.clients.population import Client
+from fedbeam.clients.training import PlanTrainer
 from fedbeam.errors import DataError, GraphError, MissingFileError
 from fedbeam.formats.tfrecord import read_records
 from fedbeam.runs import paths, records
-from fedbeam.runs.records import Files, StoredFile
+from fedbeam.runs.records import Files
 from fedbeam.runs.run import Run
 from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Folder
 from fedbeam.transforms.spreading import Spread
 
-if TYPE_CHECKING:
-    from fedbeam.clients.graphs.runner import ClientRunner
-
-EVERY_COLLECTION = ""
-
 _lock = threading.Lock()
-_client_inits: dict[str, bytes] = {}
-
-
-@dataclasses.dataclass(frozen=True)
-class Client:
-    name: str
-    files: Mapping[str, str]
-    """For each collection URI, or for EVERY_COLLECTION, a path within the data folder."""
-
-    @property
-    def upload(self) -> str:
-        return f"{self.name}.ckpt"
+_trainers: weakref.WeakKeyDictionary[object, PlanTrainer] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
+    """Why a client has no upload."""
+
     client: str
     reason: str
 
@@ -57,6 +43,7 @@ class SimulatedRound:
     """The run's folder in which a failing client leaves its reason."""
 
     def run_client(self, client: Client) -> None:
+        """Writes the client's upload, or its reason for having none."""
         try:
             upload = self._train(client)
         except (GraphError, MissingFileError, DataError) as error:
@@ -64,20 +51,16 @@ class SimulatedRound:
             name = records.sha256(ascii(client.name).encode())
             self.run.folder.write(f"{self.failures}/{name}.json", note, durable=False)
         else:
-            path = f"{paths.uploads(self.round)}/{client.upload}"
-            self.run.folder.write(path, upload, durable=False)
+            self.run.uploads(self.round).write(f"{client.name}.ckpt", upload, durable=False)
 
     def _train(self, client: Client) -> bytes:
         examples = {uri: read_records(self.data.read(path)) for uri, path in client.files.items()}
-        update = load_client_runner(self.run).run(
-            lambda uri: examples.get(uri, examples.get(EVERY_COLLECTION, [])),
-            _client_init(self.run, self.start.get(paths.CLIENT_INIT)),
-            self._slice,
-        )
-        # A V1 plan names a secure tensor with the ":0", and a V2 plan without it.
-        suffix = ":0" if self.run.config().settings.phase == "v2" else ""
-        secure = {name.removesuffix(suffix): tensor for name, tensor in update.secure.items()}
-        return checkpoints.encode({**update.plain, **secure})
+        return load_trainer(self.run).train(examples, self._client_init, self._slice)
+
+    @functools.cached_property
+    def _client_init(self) -> bytes | None:
+        file = self.start.get(paths.CLIENT_INIT)
+        return self.run.read(file) if file else None
 
     def _slice(self, served_at: str, key: int) -> bytes:
         if (file := self.start.get(paths.slice_name(served_at, key))) is None:
@@ -87,7 +70,7 @@ class SimulatedRound:
 
 @dataclasses.dataclass
 class SimulateClients(beam.PTransform):
-    """Writes each client's upload, or its reason for having none."""
+    """Runs each of a round's clients."""
 
     round: SimulatedRound
     clients: Sequence[Client]
@@ -98,25 +81,10 @@ class SimulateClients(beam.PTransform):
         )
 
 
-def load_client_runner(run: Run) -> "ClientRunner":
-    """Each process builds one for a plan. Imports TensorFlow."""
+def load_trainer(run: Run) -> PlanTrainer:
+    """Returns the trainer of a run's plan, which lives for as long as that plan stays loaded."""
+    plan = load_plan(run)
     with _lock:
-        return _runner(load_plan(run))
-
-
-@functools.lru_cache(maxsize=1)
-def _runner(plan: Plan) -> "ClientRunner":
-    from fedbeam.clients.graphs.runner import ClientRunner
-
-    return ClientRunner(plan.client_plan)
-
-
-def _client_init(run: Run, file: StoredFile | None) -> bytes | None:
-    """Each process reads it once a round."""
-    if file is None:
-        return None
-    with _lock:
-        if file.sha256 not in _client_inits:
-            _client_inits.clear()
-            _client_inits[file.sha256] = run.read(file)
-        return _client_inits[file.sha256]
+        if plan not in _trainers:
+            _trainers[plan] = PlanTrainer(plan.client_plan, run.config().settings.phase)
+        return _trainers[plan]

@@ -1,9 +1,10 @@
 """A device's HTTP calls."""
 
+import ssl
 import textwrap
 import urllib.parse
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import requests
 import urllib3
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from isal import igzip
 
 from fedbeam.clients import protocol
-from fedbeam.clients.addresses import is_loopback
+from fedbeam.clients.addresses import File, is_loopback
 from fedbeam.compression import gunzip
 from fedbeam.errors import (
     DataError,
@@ -22,20 +23,27 @@ from fedbeam.errors import (
     UsageError,
 )
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.serving.endpoint import File
-from fedbeam.serving.keys import check_api_key
 
 Kind = TypeVar("Kind", bound=Message)
 
 _TIMEOUTS = (10, 120)  # To connect, and between bytes.
 _LARGEST_DOWNLOAD = 1 << 31
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class Download(NamedTuple):
+    data: bytes
+    headers: Mapping[str, str]
 
 
 class Connection:
+    """Makes a device's calls, and turns each failure into an error that quotes no token."""
+
     def __init__(self, api_key: str | None = None, cafile: File = None) -> None:
-        self._key = {} if api_key is None else {protocol.API_KEY_HEADER: check_api_key(api_key)}
-        self._verify = str(cafile) if cafile else True
+        self._key = {}
+        if api_key is not None:
+            self._key[protocol.API_KEY_HEADER] = protocol.check_api_key(api_key)
+        self._verify = _checked_authority(cafile) if cafile else True
         self._session = requests.Session()
 
     def close(self) -> None:
@@ -52,16 +60,17 @@ class Connection:
         url = _url(to, protocol.UPLOAD, {"resource": slot.resource_name})
         self._post(to, f"{url}?upload_protocol=raw", upload, protocol.OCTETS)
 
-    def fetch(self, resource: pb.Resource) -> bytes:
+    def fetch(self, resource: pb.Resource) -> Download:
+        headers: Mapping[str, str] = {}
         if resource.uri:
             response = self._request("GET", resource.uri, {})
-            data = response.content
-            gzipped = response.headers.get("Content-Type", "").endswith(protocol.GZIP_SUFFIX)
+            data, headers = response.content, response.headers
+            gzipped = headers.get("Content-Type", "").endswith(protocol.GZIP_SUFFIX)
         else:
             data = resource.inline_resource.data
             gzipped = resource.inline_resource.compression_format == protocol.GZIP
         try:
-            return bytes(gunzip(data, _LARGEST_DOWNLOAD)) if gzipped else data
+            return Download(bytes(gunzip(data, _LARGEST_DOWNLOAD)) if gzipped else data, headers)
         except DataError as error:
             raise ServerError(f"A download is unusable: {error}. Check the server.") from None
 
@@ -91,7 +100,7 @@ class Connection:
             return response
         words = response.content[:1000].decode(errors="replace")
         message = f"{host} answered {status}: {textwrap.shorten(words, 300)}"
-        if status in _PASSING_STATUSES:
+        if status in _TRANSIENT_STATUSES:
             raise UnavailableError(message, may_have_acted=status >= 500)
         raise RefusedError(message, status)
 
@@ -121,15 +130,24 @@ def parse(data: bytes, kind: type[Kind]) -> Kind:
         ) from None
 
 
+def _checked_authority(cafile: File) -> str:
+    try:
+        ssl.create_default_context(cafile=cafile)
+    except OSError as error:
+        cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise UsageError(f"Cannot trust {cafile}: {cause}. Give a PEM certificate.") from None
+    return str(cafile)
+
+
 def _url(to: pb.ForwardingInfo, path: str, names: Mapping[str, str]) -> str:
     quoted = {key: urllib.parse.quote(name, safe="") for key, name in names.items()}
     return to.target_uri_prefix.rstrip("/") + path.format(**quoted)
 
 
 def _explain(host: str, error: Exception) -> FedbeamError:
-    """The library's own words quote the URL, and so a token."""
+    """Returns our error for a failed request. The library's own quotes the URL, and so a token."""
     reason = getattr(error.args[0], "reason", None) if error.args else None
-    if isinstance(error, requests.exceptions.SSLError) and "EOF" not in str(reason):
+    if isinstance(error, requests.exceptions.SSLError) and not _is_cut_off(reason):
         return ServerError(
             f"TLS with {host} failed: {reason}. Check the URL, and give a private authority's "
             "certificate as --cafile."
@@ -139,3 +157,9 @@ def _explain(host: str, error: Exception) -> FedbeamError:
     if isinstance(reason, urllib3.exceptions.ConnectTimeoutError):  # Also a refused connection.
         return UnavailableError(f"Cannot connect to {host}.", may_have_acted=False)
     return UnavailableError(f"The connection to {host} broke off.", may_have_acted=True)
+
+
+def _is_cut_off(reason: object) -> bool:
+    """Whether TLS failed only because the connection ended."""
+    causes = getattr(reason, "args", ())
+    return any(isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError) for cause in causes)

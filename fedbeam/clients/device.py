@@ -1,26 +1,43 @@
 """A device: it takes part once in each round that a server offers."""
 
 import contextlib
+import dataclasses
+import functools
+import importlib
 import logging
 import random
-import ssl
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import NoReturn, TypeVar
+
+from google.protobuf.message import Message
 
 from fedbeam.clients import protocol
-from fedbeam.clients.addresses import base_url
-from fedbeam.clients.connection import Connection, check_secure
-from fedbeam.clients.training import Trainer
-from fedbeam.clients.visit import Visit
-from fedbeam.errors import RefusedError, ServerError, UnavailableError, UsageError
+from fedbeam.clients.addresses import File, base_url
+from fedbeam.clients.connection import Connection, check_secure, parse
+from fedbeam.clients.training import EVERY_COLLECTION, PlanTrainer
+from fedbeam.errors import (
+    DataError,
+    FedbeamError,
+    GraphError,
+    RefusedError,
+    ServerError,
+    UnavailableError,
+    UsageError,
+)
+from fedbeam.formats.tfrecord import read_records
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.serving.endpoint import File
-from fedbeam.storage import Location
+from fedbeam.storage import Location, read_file
+
+Kind = TypeVar("Kind", bound=Message)
 
 _LOG = logging.getLogger(__name__)
 _SHORTEST_PAUSE = 0.05
 _ROUND_CLOSED = (401, 404)
+_OK, _CANCELLED, _INTERNAL = 0, 1, 13  # Values of google.rpc.Code.
+_ABILITIES = pb.ResourceCapabilities(supported_compression_formats=[protocol.GZIP])
+_REMEDIES = {401: "Give the server's key with --api-key-file.", 404: "Check --population."}
 
 
 def run_device(
@@ -33,38 +50,53 @@ def run_device(
     cafile: File = None,
     patience: float = 60,
     on_submit: Callable[[str], None] = lambda task: None,
-    on_setback: Callable[[str], None] = _LOG.warning,
+    on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
 ) -> int:
-    """Returns in how many rounds it took part, once that is `rounds` or `stop` is set.
+    """Takes part in a server's rounds. It runs whatever graph the server sends.
 
-    `data` is a TFRecord file, or one for each collection URI. The device runs whatever graph the
-    server sends. It gives up on a server that has not answered for `patience` seconds.
+    Args:
+        server: The server's base URL.
+        population: The population to join.
+        data: A TFRecord file of examples, or one for each collection URI.
+        rounds: How many rounds to take part in. By default there is no end.
+        cafile: A PEM certificate authority to trust.
+        patience: The seconds after which to give up on a server that does not answer.
+        on_submit: Gets the task's name after each round that it took part in.
+        on_warning: Gets a line about each outage and each missed round.
+        stop: Ends the device once it is set. A task that is under way is finished first.
+
+    Returns:
+        How many rounds it took part in.
+
+    Raises:
+        ServerError: The server stays away, or refuses the device or its update.
+        DataError, GraphError: The examples cannot be read, or the plan fails on them.
     """
-    check_secure(server := base_url(server, "--server"))
+    server, stop = base_url(server, "--server"), stop or threading.Event()
+    check_secure(server)
     protocol.check_name("population", population)
-    _check_authority(cafile)
-    trainer, stop = Trainer(data), stop or threading.Event()
     joined: set[str] = set()
     window, down_since = protocol.retry_window(1), None
     with contextlib.closing(Connection(api_key, cafile)) as connection:
+        local = _LocalTraining(data)
         while not stop.is_set():
             try:
-                visit = Visit.check_in(connection, server, population)
-                window = visit.welcome.retry_window_if_rejected
-                task = visit.ask_for_task()
+                session = DeviceSession.check_in(connection, server, population)
+                window = session.check_in_response.retry_window_if_rejected
+                task = session.ask_for_task()
                 if task is not None and task.aggregation_id in joined:
-                    visit.decline(task)
+                    session.decline(task)
                 elif task is not None:
-                    window = visit.welcome.retry_window_if_accepted
-                    if _take_part(visit, task, trainer, on_setback):
+                    window = session.check_in_response.retry_window_if_accepted
+                    if session.take_part(task, local, on_warning):
                         joined.add(task.aggregation_id)
                         on_submit(task.task_name)
                 down_since = None
             except UnavailableError as error:
                 if down_since is None:
                     down_since = time.monotonic()
-                    on_setback(f"{error} Trying again for {patience:g} s.")
+                    on_warning(f"{error} Trying again for {patience:g} s.")
                 if time.monotonic() - down_since >= patience:
                     raise ServerError(
                         f"{error} Check --server and that the server runs, or raise --patience."
@@ -75,37 +107,161 @@ def run_device(
     return len(joined)
 
 
-def _take_part(
-    visit: Visit, task: pb.TaskAssignment, trainer: Trainer, on_setback: Callable[[str], None]
-) -> bool:
-    """Says whether the round may hold this device's update."""
-    try:
-        submit = visit.upload(task, visit.train(task, trainer))
+class _LocalTraining:
+    """Trains on a device's files. It reads them at once, so that a mistake shows early."""
+
+    def __init__(self, data: Location | Mapping[str, Location]) -> None:
+        files = data if isinstance(data, Mapping) else {EVERY_COLLECTION: data}
+        self._examples = {uri: _read_examples(file) for uri, file in files.items()}
+        # TensorFlow loads now, and not while a round waits.
+        importlib.import_module("fedbeam.clients.graphs.runner")
+        # A program may alternate between a few plans.
+        self._trainer = functools.lru_cache(maxsize=4)(PlanTrainer)
+
+    def train(self, connection: Connection, task: pb.TaskAssignment) -> bytes:
+        """Downloads the task's files, and returns the upload."""
+
+        def fetch_slice(served_at: str, key: int) -> bytes:
+            uri = task.federated_select_uri_info.uri_template
+            uri = uri.replace("{served_at_id}", served_at).replace("{key_base10}", str(key))
+            return connection.fetch(pb.Resource(uri=uri)).data
+
+        plan, client_init = map(connection.fetch, (task.plan, task.init_checkpoint))
+        trainer = self._trainer(plan.data, plan.headers.get(protocol.PHASE_HEADER, "v1"))
         try:
-            submit()
+            return trainer.train(self._examples, client_init.data or None, fetch_slice, self._lacks)
+        except GraphError as error:
+            raise GraphError(
+                f"The task {task.task_name} cannot use this device's examples: {error}. "
+                "Give examples with the features that the plan reads."
+            ) from None
+
+    def _lacks(self, uri: str) -> NoReturn:
+        raise UsageError(
+            f"The plan reads the collection {uri}, but this device has only "
+            f"{', '.join(self._examples)}. Add --data {uri}=FILE."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceSession:
+    """A device's calls to the server, from one check-in to its submit."""
+
+    connection: Connection
+    population: str
+    check_in_response: pb.EligibilityEvalTaskResponse
+
+    @classmethod
+    def check_in(cls, connection: Connection, server: str, population: str) -> "DeviceSession":
+        to = pb.ForwardingInfo(target_uri_prefix=server)
+        request = pb.EligibilityEvalTaskRequest(resource_capabilities=_ABILITIES)
+        kind = pb.EligibilityEvalTaskResponse
+        try:
+            response = connection.call(to, protocol.CHECK_IN, request, kind, population=population)
+        except RefusedError as error:
+            remedy = _REMEDIES.get(error.status, "Check --server.")
+            raise ServerError(f"Cannot join {population}. {error} {remedy}") from None
+        if response.WhichOneof("result") in (None, "eligibility_eval_task"):
+            raise ServerError(
+                f"{server} wants an eligibility task run, or speaks another protocol. "
+                "Give the URL that `fedbeam serve` prints."
+            )
+        return cls(connection, population, response)
+
+    def ask_for_task(self) -> pb.TaskAssignment | None:
+        if self.check_in_response.HasField("rejection_info"):
+            return None
+        request = pb.StartTaskAssignmentRequest(resource_capabilities=_ABILITIES)
+        operation = self._call(protocol.START_TASK, request, pb.Operation)
+        response = _result(operation, pb.StartTaskAssignmentResponse)
+        return response.task_assignment if response.HasField("task_assignment") else None
+
+    def decline(self, task: pb.TaskAssignment) -> None:
+        self._report(task, _CANCELLED)
+
+    def take_part(
+        self, task: pb.TaskAssignment, local: _LocalTraining, on_warning: Callable[[str], None]
+    ) -> bool:
+        """Trains, uploads and submits. Returns whether the round may hold this device's update."""
+        if not task.HasField("aggregation_info"):
+            raise ServerError(
+                f"The task {task.task_name} needs secure or confidential aggregation, which this "
+                "device lacks. Use a task that `fedbeam serve` offers."
+            )
+        try:
+            self._submit(task, self._train(task, local), on_warning)
+        except RefusedError as error:
+            if error.status not in _ROUND_CLOSED:
+                raise ServerError(
+                    f"The update for {task.task_name} was refused. {error} Check the examples."
+                ) from None
+            on_warning(f"A round of {task.task_name} went on without this device. {error}")
+            return False
+        return True
+
+    def _train(self, task: pb.TaskAssignment, local: _LocalTraining) -> bytes:
+        try:
+            upload = local.train(self.connection, task)
+        except FedbeamError:
+            self._report(task, _INTERNAL)
+            raise
+        self._report(task, _OK)
+        return upload
+
+    def _submit(
+        self, task: pb.TaskAssignment, upload: bytes, on_warning: Callable[[str], None]
+    ) -> None:
+        call = functools.partial(self.connection.call, aggregation=task.aggregation_id)
+        to, token = task.aggregation_data_forwarding_info, task.authorization_token
+        operation = call(to, protocol.START_UPLOAD, pb.Empty(), pb.Operation, token=token)
+        slot = _result(operation, pb.StartAggregationDataUploadResponse)
+        to, token = slot.aggregation_protocol_forwarding_info, slot.client_token
+        try:
+            self.connection.upload(slot.resource, upload)
+        except FedbeamError:
+            with contextlib.suppress(FedbeamError):
+                call(to, protocol.ABORT, pb.Empty(), pb.Empty, token=token)
+            raise
+        request = pb.SubmitAggregationResultRequest(resource_name=slot.resource.resource_name)
+        try:
+            call(to, protocol.SUBMIT, request, pb.Empty, token=token)
         except UnavailableError as error:
             if not error.may_have_acted:
                 raise
-            on_setback(f"{error} The update may have counted, so it is not sent again.")
-    except RefusedError as error:
-        if error.status not in _ROUND_CLOSED:
-            raise ServerError(
-                f"The update for {task.task_name} was refused. {error} Check the examples."
-            ) from None
-        on_setback(f"A round of {task.task_name} went on without this device. {error}")
-        return False
-    return True
+            on_warning(f"{error} The update may have counted, so it is not sent again.")
+
+    def _report(self, task: pb.TaskAssignment, code: int) -> None:
+        report = pb.ReportTaskResultRequest(
+            computation_status_code=code,
+            aggregation_id=task.aggregation_id,
+            task_name=task.task_name,
+        )
+        with contextlib.suppress(FedbeamError):  # Nothing depends on a report.
+            self._call(protocol.REPORT_TASK, report, pb.Empty)
+
+    def _call(self, path: str, request: Message, reply: type[Kind]) -> Kind:
+        response = self.check_in_response
+        names = {"population": self.population, "session": response.session_id}
+        to = response.task_assignment_forwarding_info
+        return self.connection.call(to, path, request, reply, **names)
+
+
+def _result(operation: pb.Operation, kind: type[Kind]) -> Kind:
+    if not operation.response.type_url.endswith(f"/{kind.DESCRIPTOR.full_name}"):
+        cause = operation.error.message or "its operation is unfinished"
+        raise ServerError(f"The server sent no {kind.__name__}: {cause}. Check the server.")
+    return parse(operation.response.value, kind)
+
+
+def _read_examples(file: Location) -> list[bytes]:
+    try:
+        return read_records(read_file(file))
+    except DataError as error:
+        raise DataError(
+            f"Cannot read examples from {file}: {error}. Give a whole TFRecord file of tf.Examples."
+        ) from None
 
 
 def _pause(window: pb.RetryWindow) -> float:
     drawn = random.uniform(protocol.seconds(window.delay_min), protocol.seconds(window.delay_max))
     return min(max(drawn, _SHORTEST_PAUSE), threading.TIMEOUT_MAX)
-
-
-def _check_authority(cafile: File) -> None:
-    try:
-        if cafile:
-            ssl.create_default_context(cafile=cafile)
-    except OSError as error:
-        cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise UsageError(f"Cannot trust {cafile}: {cause}. Give a PEM certificate.") from None

@@ -5,23 +5,32 @@ import hashlib
 import heapq
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from fedbeam.clients.training import EVERY_COLLECTION
 from fedbeam.errors import UsageError
 from fedbeam.runs.uploads import list_uploads
 from fedbeam.storage import Folder
-from fedbeam.transforms.simulate import EVERY_COLLECTION, Client
 
 _SUFFIX = re.compile(r"\.tfrec(ords?)?(\.(gz|gzip|zlib))?\Z", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
+class Client:
+    name: str
+    files: Mapping[str, str]
+    """For each collection URI, or for EVERY_COLLECTION, a path within the data folder."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Population:
+    """The clients that a simulation can sample, and the files that belong to none."""
+
     clients: list[Client]
     ignored: list[str]
 
     def sample(self, count: int, seed: int, round: int) -> list[Client]:
-        """Depends on the names, the seed and the round alone, not on a library's generator."""
+        """Returns a round's clients. The draw is by hash, so no library's version changes it."""
 
         def rank(client: Client) -> bytes:
             return hashlib.sha256(f"{seed}/{round}/{client.name!a}".encode()).digest()
@@ -30,7 +39,7 @@ class Population:
 
 
 def find_population(data: Folder, collections: Sequence[str]) -> Population:
-    """Where a plan reads several collections, each may have a folder of its own."""
+    """Returns a folder's clients. Of several collections, each may have a folder of its own."""
     found = sorted(list_uploads(data))
     paths = [path for path in found if _SUFFIX.search(path)]
     if not paths:
@@ -55,7 +64,7 @@ def find_population(data: Folder, collections: Sequence[str]) -> Population:
 def _collection_folders(
     data: Folder, paths: Sequence[str], collections: Sequence[str]
 ) -> dict[str, str]:
-    """Each folder, the deepest first, and the collection that its files feed."""
+    """Returns each folder, the deepest first, with the collection that its files feed."""
     named = {f"{uri.split(':', 1)[-1].strip('/').lower()}/": uri for uri in collections}
     outside = [path for path in paths if not path.lower().startswith(tuple(named))]
     if len(named) < 2 or len(outside) == len(paths):

@@ -1,4 +1,4 @@
-"""What both ends of the protocol agree on."""
+"""What both ends of the Federated Compute protocol agree on."""
 
 import re
 
@@ -18,10 +18,13 @@ SUBMIT = "/v1/aggregations/{aggregation}/clients/{token}:submit"
 ABORT = "/v1/aggregations/{aggregation}/clients/{token}:abort"
 
 API_KEY_HEADER = "x-goog-api-key"
+PHASE_HEADER = "Fedbeam-Phase"
+"""Our addition to downloads: the server's phase decides how an upload names secure tensors."""
 PROTOBUF, OCTETS, GZIP_SUFFIX = "application/x-protobuf", "application/octet-stream", "+gzip"
 GZIP = pb.RESOURCE_COMPRESSION_FORMAT_GZIP
 
 _NAME = re.compile(r"\w+(/\w+)*", re.ASCII)
+_API_KEY = re.compile(r"[!-~]{1,1024}")
 
 
 def check_name(kind: str, name: str) -> str:
@@ -31,6 +34,15 @@ def check_name(kind: str, name: str) -> str:
             "by /, such as my_app/keyboard."
         )
     return name
+
+
+def check_api_key(key: str, what: str = "The API key") -> str:
+    if not _API_KEY.fullmatch(key):
+        raise UsageError(
+            f"{what} is empty or cannot go in a header. Use one line of 1 to 1,024 ASCII "
+            "characters with no spaces, such as the output of `openssl rand -hex 32`."
+        )
+    return key
 
 
 def finished_operation(response: Message, metadata: Message) -> pb.Operation:

@@ -1,56 +1,51 @@
-"""A device's examples, and the upload that a plan makes of them."""
+"""Makes a client's upload from its examples, for the device and for simulated clients alike."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
 
 from fedbeam import checkpoints
-from fedbeam.errors import DataError, UsageError
-from fedbeam.formats.tfrecord import read_records
-from fedbeam.storage import Location, read_file
-
-if TYPE_CHECKING:
-    from fedbeam.clients.graphs.runner import SliceSource
 
 EVERY_COLLECTION = ""
+"""Stands for each collection URI that has no examples of its own."""
 
-_V1_SIDE_CHANNEL = "sidechannel_"
 
+class PlanTrainer:
+    """Runs a plan's client graph. Keep one for many clients, and share it between threads.
 
-class Trainer:
-    """Reads the files when it is made, so that a mistake shows before a server is asked."""
+    Args:
+        client_plan: A serialized ClientOnlyPlan.
+        phase: The server's phase, "v1" or "v2", which the client plan does not name.
+    """
 
-    def __init__(self, data: Location | Mapping[str, Location]) -> None:
-        files = data if isinstance(data, Mapping) else {EVERY_COLLECTION: data}
-        self._examples = {uri: _read(file) for uri, file in files.items()}
+    def __init__(self, client_plan: bytes, phase: str) -> None:
         from fedbeam.clients.graphs.runner import ClientRunner  # Loads TensorFlow.
 
-        # A program may alternate between a few plans.
-        self._runner = functools.lru_cache(maxsize=4)(ClientRunner)
+        self._runner = ClientRunner(client_plan)
+        self.collections = self._runner.collections
+        # V1 knows a secure tensor by the name of the graph's output, and V2 by that of its node.
+        self._dropped_suffix = ":0" if phase == "v2" else ""
 
-    def train(self, plan: bytes, client_init: bytes, slices: "SliceSource") -> bytes:
-        update = self._runner(plan).run(self._collection, client_init or None, slices)
-        # A device is not told the server's phase, but only V1 keeps the ":0" of a secure tensor.
-        secure = {
-            name if name.startswith(_V1_SIDE_CHANNEL) else name.removesuffix(":0"): tensor
-            for name, tensor in update.secure.items()
-        }
+    def train(
+        self,
+        examples: Mapping[str, Sequence[bytes]],
+        client_init: bytes | None,
+        slices: Callable[[str, int], bytes],
+        missing: Callable[[str], Sequence[bytes]] = lambda uri: [],
+    ) -> bytes:
+        """Returns one client's upload.
+
+        Args:
+            examples: The serialized examples of each collection URI, or of EVERY_COLLECTION.
+            slices: Gives the slice of a served-at id and a key.
+            missing: Gives the examples of any other collection, or raises.
+
+        Raises:
+            GraphError: The graph fails on the examples.
+        """
+
+        def collection(uri: str) -> Sequence[bytes]:
+            found = examples.get(uri, examples.get(EVERY_COLLECTION))
+            return missing(uri) if found is None else found
+
+        update = self._runner.run(collection, client_init, slices)
+        secure = {name.removesuffix(self._dropped_suffix): t for name, t in update.secure.items()}
         return checkpoints.encode({**update.plain, **secure})
-
-    def _collection(self, uri: str) -> Sequence[bytes]:
-        examples = self._examples.get(uri, self._examples.get(EVERY_COLLECTION))
-        if examples is None:
-            raise UsageError(
-                f"The plan reads the collection {uri}, but this device has only "
-                f"{', '.join(self._examples)}. Add --data {uri}=FILE."
-            )
-        return examples
-
-
-def _read(file: Location) -> list[bytes]:
-    try:
-        return read_records(read_file(file))
-    except DataError as error:
-        raise DataError(
-            f"Cannot read examples from {file}: {error}. Give a whole TFRecord file of tf.Examples."
-        ) from None

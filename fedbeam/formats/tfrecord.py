@@ -1,4 +1,4 @@
-"""Reads a client's examples from the bytes of a TFRecord file."""
+"""Reads and writes TFRecord files, which hold clients' examples and TensorBoard's events."""
 
 import struct
 import zlib
@@ -11,8 +11,18 @@ _HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that le
 _FOOTER = struct.Struct("<I")
 
 
+def encode_record(record: bytes) -> bytes:
+    """Returns one record as it lies in a file. A file is such pieces end to end."""
+    parts = (struct.pack("<Q", len(record)), record)
+    return b"".join(part + _FOOTER.pack(mask(crc32c(part))) for part in parts)
+
+
 def read_records(stored: bytes) -> list[bytes]:
-    """Takes a plain file, or one that gzip or zlib has compressed."""
+    """Returns the records of a file, which gzip or zlib may have compressed.
+
+    Raises:
+        DataError: The file is damaged, cut off or no TFRecord file.
+    """
     # A plain file can start with gzip's magic bytes, so the header's checksum decides.
     data = memoryview(stored if _length_at(stored, 0) is not None else _decompressed(stored))
     records: list[bytes] = []
@@ -44,8 +54,4 @@ def _decompressed(stored: bytes) -> Buffer:
     try:
         return zlib.decompress(stored)
     except zlib.error:
-        pass
-    try:
         return gunzip(stored)
-    except DataError as error:
-        raise DataError(str(error)) from None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from fedbeam import checkpoints
+from fedbeam.clients.addresses import File
 from fedbeam.compiler.client_data import example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import to_tensors
@@ -15,7 +16,6 @@ from fedbeam.errors import CallError, ClosedError, UsageError
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.simulate import simulate
-from fedbeam.pipelines.watch import Watcher
 from fedbeam.program import references
 from fedbeam.program.computation import FederatedComputation
 from fedbeam.program.data_sources import Selection
@@ -24,8 +24,8 @@ from fedbeam.program.worker import CLOSED, Worker
 from fedbeam.runs import paths
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
-from fedbeam.serving.endpoint import Endpoint, File
-from fedbeam.serving.rounds import serve_round
+from fedbeam.serving.endpoint import Endpoint
+from fedbeam.serving.serve import ServingWatcher
 from fedbeam.serving.server import DeviceServer
 from fedbeam.storage import Location, StorageOptions, open_folder
 
@@ -133,7 +133,9 @@ class FederatedContext(tff.program.FederatedContext):
         """`None` if stopped, or if all it did was to finish a simulation that had been killed."""
         source, clients = selection.source, selection.clients
         if source.data is None:
-            watcher = Watcher(run, clients, options=self._options)
-            return serve_round(self._server, watcher, task, self._worker.stop)
+            watcher = ServingWatcher(self._server, task, run, clients, options=self._options)
+            with contextlib.closing(watcher):
+                on_warning = self._server.state.on_warning
+                return watcher.run_when_due(self._worker.stop, on_warning, retry=False)
         results = simulate(run.folder, source.data, clients, 1, self._options, seed=source.seed)
         return results[0] if results else None

@@ -10,7 +10,7 @@ from fedbeam.protos import Plan
 from fedbeam.runs import commits, paths
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
-from fedbeam.serving.inbox import is_from_device
+from fedbeam.serving.open_round import is_from_device
 from fedbeam.steps.init import import_savepoint, init_run
 from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Folder

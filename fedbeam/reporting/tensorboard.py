@@ -7,12 +7,11 @@ or a second writer, repeats what is there and doubles no point.
 import datetime
 import os
 import re
-import struct
 
 from tensorboardX.proto.event_pb2 import Event
 
-from fedbeam.checkpoints.table import crc32c, mask
 from fedbeam.errors import StorageError, UsageError
+from fedbeam.formats.tfrecord import encode_record
 from fedbeam.reporting.metrics import curves
 from fedbeam.reporting.reading import committed_rounds, read_many
 from fedbeam.runs.history import read_metrics
@@ -90,10 +89,7 @@ class EventFiles:
 
 
 def _framed(event: Event) -> bytes:
-    """As a TFRecord."""
-    data = event.SerializeToString(deterministic=True)
-    parts = (struct.pack("<Q", len(data)), data)
-    return b"".join(part + struct.pack("<I", mask(crc32c(part))) for part in parts)
+    return encode_record(event.SerializeToString(deterministic=True))
 
 
 def _timestamp(time: str) -> float:

@@ -1,1 +1,5 @@
-"""The devices' HTTP protocol: a server in front of a run, and a device."""
+"""The HTTP server in front of a run.
+
+`serve` runs the rounds, `server` and `app` answer requests, `open_round` holds what devices
+download and upload, and each module of `protocols` maps a set of URLs onto that.
+"""

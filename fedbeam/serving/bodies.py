@@ -9,9 +9,8 @@ from typing import TypeVar
 from aiohttp import web
 from google.protobuf.message import DecodeError, Message
 
-from fedbeam.clients import protocol
 from fedbeam.compression import gunzip
-from fedbeam.errors import DataError
+from fedbeam.errors import DataError, TooLargeError
 from fedbeam.serving.limits import Limits
 
 Kind = TypeVar("Kind", bound=Message)
@@ -50,6 +49,7 @@ def is_gzipped(request: web.Request) -> bool:
 async def receive(
     request: web.Request, write: Callable[[bytes], object], limit: int, stall_seconds: float
 ) -> None:
+    """Hands each piece of the request's body to `write`."""
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     size = 0
@@ -58,7 +58,8 @@ async def receive(
             piece = await request.content.readany()
         if not piece:
             return
-        if (size := size + len(piece)) > limit:
+        size += len(piece)
+        if size > limit:
             raise _too_large(limit)
         write(piece)
 
@@ -66,9 +67,9 @@ async def receive(
 def inflated(body: bytes, limit: int) -> bytes:
     try:
         content = gunzip(body, limit)
+    except TooLargeError:
+        raise _too_large(limit) from None
     except DataError as error:
-        if str(error).startswith("too large"):
-            raise _too_large(limit) from None
         raise web.HTTPBadRequest(text=f"The body is a {error}.") from None
     if body and content is body:
         raise web.HTTPBadRequest(text="The body is no gzip, though its Content-Encoding says so.")
@@ -85,15 +86,11 @@ async def read_message(request: web.Request, kind: type[Kind], limits: Limits) -
         raise web.HTTPBadRequest(text="The body is not this call's protobuf message.") from None
 
 
-def reply(message: Message) -> web.Response:
-    return web.Response(body=message.SerializeToString(), content_type=protocol.PROTOBUF)
-
-
 async def send(
-    request: web.Request, data: bytes, content_type: str, stall_seconds: float
+    request: web.Request, data: bytes, headers: dict[str, str], stall_seconds: float
 ) -> web.StreamResponse:
-    """Written whole, the data would be copied into every slow connection's buffer."""
-    response = web.StreamResponse(headers={"Content-Type": content_type})
+    """Sends data in pieces. Written whole, it would be copied for every slow connection."""
+    response = web.StreamResponse(headers=headers)
     response.content_length = len(data)
     try:
         await response.prepare(request)

@@ -2,22 +2,21 @@
 
 import dataclasses
 import ipaddress
-import os
 import socket
 import ssl
 from typing import NoReturn
 
-from fedbeam.clients.addresses import base_url, is_loopback
+from fedbeam.clients.addresses import File, base_url, is_loopback
+from fedbeam.clients.protocol import check_api_key
 from fedbeam.errors import ListenError, UsageError
-from fedbeam.serving.keys import check_api_key
-
-File = str | os.PathLike[str] | None
 
 BACKLOG = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
+    """A server's address, certificate and API key, as `serve` documents them."""
+
     host: str = "localhost"
     port: int = 0
     certfile: File = None
@@ -25,7 +24,6 @@ class Endpoint:
     public_url: str | None = None
     api_key: str | None = dataclasses.field(default=None, repr=False)
     allow_anyone: bool = False
-    """Lets an address other than loopback go without an API key."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.port, int) and 0 <= self.port < 1 << 16):
@@ -79,7 +77,7 @@ class Endpoint:
         return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
     def reply_url(self, port: int) -> str | None:
-        """`None` where only the device knows by which name it came."""
+        """Returns the URL that replies name, or `None` if only the device knows the host."""
         if self.public_url is not None:
             return base_url(self.public_url, "--public-url")
         return None if self._is_every_address else self.local_url(port)
@@ -96,7 +94,7 @@ class Endpoint:
             return not self.host
 
     def _refuse_passphrase(self) -> NoReturn:
-        """Otherwise OpenSSL would wait for one on the terminal."""
+        """Raises, where OpenSSL would wait for a passphrase on the terminal."""
         raise UsageError(
             f"The key in {self.keyfile or self.certfile} has a passphrase. "
             "Remove it with `openssl pkey`."

@@ -1,31 +1,29 @@
-"""API keys."""
+"""The server's secrets: its API key, and the tokens that it hands to devices."""
 
-import codecs
+import hmac
 import re
+import secrets
 
-from fedbeam.compression import gunzip
-from fedbeam.errors import CheckpointError, UsageError
+from fedbeam.clients.protocol import check_api_key
 from fedbeam.storage import Location, read_file
 
-_LONGEST_FILE = 1 << 16
-_KEY = re.compile(r"[!-~]{1,1024}")
+_TOKEN_DIGITS = 40
 
 
 def read_api_key(file: Location) -> str:
-    """Editors and shells add byte-order marks and line ends, which are no part of the key."""
-    try:
-        data = bytes(gunzip(read_file(file), _LONGEST_FILE))
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        key = data.decode("utf-16" if wide else "utf-8-sig").strip()
-    except (CheckpointError, UnicodeDecodeError):
-        key = ""
-    return check_api_key(key, f"The API key in {file}")
+    """Returns the key in a text file, less the byte-order mark and line end that editors add."""
+    text = read_file(file).decode("utf-8-sig", errors="replace")
+    return check_api_key(text.strip(), f"The API key in {file}")
 
 
-def check_api_key(key: str, what: str = "The API key") -> str:
-    if not _KEY.fullmatch(key):
-        raise UsageError(
-            f"{what} is empty or cannot go in a header. Use one line of 1 to 1,024 ASCII "
-            "characters with no spaces, such as the output of `openssl rand -hex 32`."
-        )
-    return key
+def matches(given: str, secret: str) -> bool:
+    """Whether a device's text is the secret. The time taken gives no hint of it."""
+    return given.isascii() and hmac.compare_digest(given, secret)
+
+
+def new_token() -> str:
+    return secrets.token_hex(_TOKEN_DIGITS // 2)
+
+
+def is_token(text: str) -> bool:
+    return bool(re.fullmatch(f"[0-9a-f]{{{_TOKEN_DIGITS}}}", text))

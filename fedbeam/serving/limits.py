@@ -1,12 +1,14 @@
-"""What one server lets devices take of it. docs/devices.md states these."""
+"""The server's limits. docs/devices.md states them."""
 
 import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
+    """What one server lets devices take of it."""
+
     message_bytes: int = 1 << 20
-    """Of any body but an upload's, before and after gunzipping."""
+    """The size of any body but an upload's, before and after gunzipping."""
     sessions: int = 20_000
     """Devices that hold a token of the open round."""
     waiting_uploads: int = 2_000

@@ -4,23 +4,23 @@ import contextlib
 import functools
 import logging
 import threading
+import time
 from collections.abc import Callable
 
-from fedbeam.clients import protocol
-from fedbeam.errors import FedbeamError, JobError, RoundError, StorageError
+from fedbeam.clients.addresses import File
+from fedbeam.clients.protocol import check_name
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.watch import Watcher
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
-from fedbeam.serving.rounds import serve_round
+from fedbeam.serving.open_round import Inbox, OpenRound
 from fedbeam.serving.server import DeviceServer
-from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Location, StorageOptions
 
 _LOG = logging.getLogger(__name__)
-_LONGEST_PAUSE = 60
+_STOP_POLL_SECONDS = 0.05
 
 
 def serve(
@@ -31,51 +31,108 @@ def serve(
     rounds: int | None = None,
     options: BeamOptions = None,
     *,
-    endpoint: Endpoint | None = None,
+    host: str = "localhost",
+    port: int = 8080,
+    certfile: File = None,
+    keyfile: File = None,
+    public_url: str | None = None,
+    api_key: str | None = None,
+    allow_anyone: bool = False,
     task: str | None = None,
     retry_seconds: float = 1,
     limits: Limits | None = None,
     storage_options: StorageOptions = None,
     on_ready: Callable[[str], None] = lambda url: None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
-    on_setback: Callable[[str], None] = _LOG.warning,
+    on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
 ) -> int:
-    """Takes devices' uploads, and closes rounds as `watch` does. `on_ready` gets the local URL.
+    """Takes devices' uploads over HTTP, and runs each round when `watch` would.
 
-    Returns the last committed round, once `rounds` more are done or `stop` is set.
+    Args:
+        population: The name that devices ask for.
+        host, port: Where to listen. Port 0 takes any free one.
+        certfile, keyfile: A PEM certificate chain and its key, to serve TLS.
+        public_url: The address that replies name, such as a load balancer's.
+        api_key: The key that devices must send.
+        allow_anyone: Lets a server that others can reach go without a key.
+        task: The task's name. By default the population's.
+        retry_seconds: Devices come back after one to two times this.
+        limits: What devices may take of the server.
+        on_ready: Gets the server's local URL, once it listens.
+
+    The other arguments are those of `watch`.
+
+    Returns:
+        The last committed round, once `rounds` more are done or `stop` is set.
+
+    Raises:
+        UsageError: An argument is wrong, or the server would be open to anyone.
+        ListenError: The address cannot be used.
     """
+    endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
     server = DeviceServer(
-        population, endpoint, limits=limits, retry_seconds=retry_seconds, on_setback=on_setback
+        population, endpoint, limits=limits, retry_seconds=retry_seconds, on_warning=on_warning
     )
-    task = population if task is None else protocol.check_name("task", task)
-    watcher = Watcher(Run.open(run, storage_options), goal, deadline, options)
-    load_plan(watcher.run).runner("server")  # Loading TensorFlow later would stall the devices.
-    stopped, first, failures = stop or threading.Event(), watcher.round, 0
-
-    def outlast(error: FedbeamError) -> bool:
-        nonlocal failures
-        if not isinstance(error, RoundError | StorageError | JobError):
-            return False
-        on_setback(str(error))
-        if not isinstance(error, RoundError):  # That one waits for more uploads instead.
-            stopped.wait(min(2**failures, _LONGEST_PAUSE))
-            failures += 1
-        return True
-
-    @functools.cache
-    def listen() -> None:
-        """Only once a round is on offer, so that the first device is not turned away."""
-        on_ready(listening.enter_context(server).url)
-
+    task = population if task is None else check_name("task", task)
+    opened = Run.open(run, storage_options)
     with contextlib.ExitStack() as listening:
-        while not stopped.is_set() and (rounds is None or watcher.round < first + rounds):
-            try:
-                result = serve_round(server, watcher, task, stopped, outlast, listen)
-            except StorageError as error:  # The round could not be put on offer.
-                outlast(error)
-                continue
-            if result is not None:
-                failures = 0
-                on_round(result)
-    return watcher.round - 1
+        # Only once a round is open, so that the first device is not turned away.
+        listen = functools.cache(lambda: on_ready(listening.enter_context(server).url))
+        watcher = ServingWatcher(server, task, opened, goal, deadline, options, on_open=listen)
+        with contextlib.closing(watcher):
+            return watcher.run_rounds(rounds, stop or threading.Event(), on_round, on_warning)
+
+
+class ServingWatcher(Watcher):
+    """A watcher that keeps the open round on a server until it is due. Close it after use."""
+
+    # The inbox says when it is full. Listing finds only deadlines, and what others have stored.
+    local_pause, remote_pause, listing_share = 0.25, 2.0, 0.1
+
+    def __init__(
+        self,
+        server: DeviceServer,
+        task: str,
+        run: Run,
+        goal: int,
+        deadline: float | None = None,
+        options: BeamOptions = None,
+        on_open: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(run, goal, deadline, options)
+        self._state, self._task, self._on_open = server.state, task, on_open
+
+    def due(self) -> bool:
+        inbox = self._inbox()
+        was_full = inbox.wait_until_full(0)
+        if super().due():
+            return True
+        if was_full:  # It is new, or its uploads fell short.
+            inbox.open(at_least=1)
+            self._on_open()
+        return False
+
+    def finish_round(self) -> RoundResult:
+        self._inbox().shut()
+        self._on_open()
+        result = super().finish_round()
+        self.close()
+        return result
+
+    def wait_for_uploads(self, stop: threading.Event, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while not stop.is_set() and time.monotonic() < end:
+            if self._inbox().wait_until_full(_STOP_POLL_SECONDS):
+                return
+
+    def close(self) -> None:
+        """Takes the round off the server, with its download URLs and unsubmitted uploads."""
+        round, self._state.round = self._state.round, None
+        if round is not None:
+            round.close()
+
+    def _inbox(self) -> Inbox:
+        if self._state.round is None:
+            self._state.round = OpenRound(self.run, self.round, self._task, self.goal)
+        return self._state.round.inbox

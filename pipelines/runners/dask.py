@@ -1,7 +1,6 @@
 """Runs a job on a Dask cluster."""
 
 import contextlib
-import ipaddress
 import json
 import logging
 import pathlib
@@ -13,6 +12,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.dask.dask_runner import DaskOptions, DaskRunner
 from dask import config
 
+from fedbeam.clients.addresses import is_loopback
 from fedbeam.errors import JobError, UsageError
 
 # More would only add to the shuffle, whose tasks grow faster than the partitions do.
@@ -27,9 +27,7 @@ def is_on_this_machine(options: PipelineOptions) -> bool:
     if address is None:
         return True
     host = urllib.parse.urlsplit(f"//{address.rpartition('://')[2]}").hostname or ""
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost" or address.startswith("inproc://")
+    return is_loopback(host) or address.startswith("inproc://")
 
 
 def run(job: beam.PTransform, name: str, options: PipelineOptions) -> None:

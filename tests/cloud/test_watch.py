@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import fedbeam
-from fedbeam.errors import NotReadyError, StorageError, UsageError
+from fedbeam.errors import NotReadyError, UsageError
 from fedbeam.pipelines.watch import Watcher
 from fedbeam.runs.run import Run
 from fedbeam.storage.bucket import BucketFolder
@@ -91,21 +91,32 @@ def test_uploads_from_another_process_are_seen(store, name, expected):
 
 
 @pytest.mark.parametrize("failing", ["prefix=", "/download/"])
-def test_watch_outlasts_an_outage(gcs, name, expected, monkeypatch, failing):
+def test_watch_survives_an_outage(gcs, name, expected, monkeypatch, failing):
     monkeypatch.setattr(BucketFolder, "attempts", 2)
-    folder, setbacks = start(gcs.folder(name), count=0), []
+    folder, warnings = start(gcs.folder(name), count=0), []
     with cloud.proxy(gcs, only="uploads") as proxy:
         behind = proxy.store.folder(name)
-        with watching(behind, goal=12, rounds=1, on_setback=setbacks.append) as watch:
+        with watching(behind, goal=12, rounds=1, on_warning=warnings.append) as watch:
             cloud.wait_until(lambda: proxy.configure(only="uploads"))
             proxy.configure(refused_share=1, only=failing)
             upload(folder)
-            cloud.wait_until(lambda: setbacks)
+            cloud.wait_until(lambda: warnings)
             proxy.configure()
 
             assert watch.result(120) == 1
-    assert isinstance(setbacks[0], StorageError)
+    assert warnings[0].startswith("Storage failed")
     assert savepoint(folder) == expected
+
+
+def test_watch_logs_a_round_that_falls_short(tmp_path, caplog):
+    folder = start(tmp_path, count=1)
+    folder.write("uploads/000001/bad.ckpt", b"junk")
+
+    with watching(folder, goal=2, rounds=1) as watch:
+        cloud.wait_until(lambda: "Round 1" in caplog.text)
+        upload(folder, count=2)
+
+        assert watch.result(120) == 1
 
 
 def test_two_watchers_commit_each_round_once(gcs, name):

@@ -17,18 +17,17 @@ PATIENCE = 120
 
 @contextlib.contextmanager
 def serving(run, goal, **options):
-    """Yields the server's `url`, a queue of its `rounds`, and its `setbacks`."""
-    urls, rounds, setbacks, stop = queue.Queue(), queue.Queue(), [], threading.Event()
-    callbacks = {"on_ready": urls.put, "on_round": rounds.put, "on_setback": setbacks.append}
+    """Yields the server's `url`, a queue of its `rounds`, and its `warnings`."""
+    urls, rounds, warnings, stop = queue.Queue(), queue.Queue(), [], threading.Event()
+    callbacks = {"on_ready": urls.put, "on_round": rounds.put, "on_warning": warnings.append}
+    options = {"port": 0, "retry_seconds": 0.1, **callbacks, **options}
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        server = pool.submit(
-            serve, run, POPULATION, goal, stop=stop, retry_seconds=0.1, **callbacks, **options
-        )
+        server = pool.submit(serve, run, POPULATION, goal, stop=stop, **options)
         server.add_done_callback(lambda _: urls.put(None))
         try:
             url = urls.get(timeout=PATIENCE) or server.result()
             yield types.SimpleNamespace(
-                url=url, next_round=lambda: rounds.get(timeout=PATIENCE), setbacks=setbacks
+                url=url, next_round=lambda: rounds.get(timeout=PATIENCE), warnings=warnings
             )
         finally:
             stop.set()

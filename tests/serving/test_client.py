@@ -7,9 +7,9 @@ import socket
 import pytest
 
 import fedbeam
-from fedbeam.clients.device import run_device
-from fedbeam.clients.visit import Visit
-from fedbeam.serving.endpoint import Endpoint
+from fedbeam.clients.device import DeviceSession, run_device
+from fedbeam.protos import plan_pb2
+from fedbeam.protos.graphs_pb2 import GraphDef
 from tests.serving.servers import certificates, serving
 from tests.serving.wire import POPULATION
 from tests.simulation.records import write_client, write_clients
@@ -47,10 +47,47 @@ def test_devices_reproduce_the_corpus_over_http(tmp_path, name):
         )
 
 
+def with_side_channels_renamed(plan, prefix):
+    def renamed(name):
+        return name.replace("sidechannel_", prefix)
+
+    graph = GraphDef.FromString(plan.client_graph_bytes.value)
+    for node in graph.node:
+        node.name, node.input[:] = renamed(node.name), map(renamed, list(node.input))
+    plan.client_graph_bytes.value = graph.SerializeToString()
+    for output in plan.phase[0].client_phase.tensorflow_spec.output_tensor_specs:
+        output.name = renamed(output.name)
+    channels = plan.phase[0].server_phase.read_aggregated_update.side_channel_tensors
+    for name in list(channels):
+        channels[renamed(name)].CopyFrom(channels[name])
+        del channels[name]
+    return plan
+
+
+@pytest.mark.parametrize("prefix", ["masked_", "update/"])
+def test_a_side_channel_may_have_any_name(tmp_path, prefix):
+    case = Case("secure_sums-v1")
+    plan = plan_pb2.Plan.FromString((case.folder / "plan.pb").read_bytes())
+    plan = with_side_channels_renamed(plan, prefix).SerializeToString()
+    served, simulated = (case.init(tmp_path / name, plan=plan) for name in ("served", "simulated"))
+    clients = json.loads((case.folder / "round-1" / "examples.json").read_text())
+    folder = write_clients(tmp_path / "data", clients)
+
+    fedbeam.simulate(simulated, folder, len(clients))
+    with serving(served, len(clients)) as server:
+        for file in folder.iterdir():
+            run_device(server.url, POPULATION, file, rounds=1)
+        server.next_round()
+
+    for run in (served, simulated):
+        recorded = read_tensors(case.folder / "round-1" / "savepoint.ckpt")
+        case.assert_close(read_tensors(savepoint_path(run, 1)), recorded)
+
+
 def test_a_device_takes_part_once_in_a_round(run, data, monkeypatch):
-    declined, decline = concurrent.futures.Future(), Visit.decline
+    declined, decline = concurrent.futures.Future(), DeviceSession.decline
     monkeypatch.setattr(
-        Visit,
+        DeviceSession,
         "decline",
         lambda *given: (decline(*given), declined.done() or declined.set_result(1)),
     )
@@ -68,9 +105,7 @@ def test_the_command_takes_part_over_tls_with_a_key(cli, run, data, tmp_path):
     authority, certfile, keyfile = certificates(tmp_path)
     (key := tmp_path / "api-key").write_bytes(b"key\r\n")
 
-    with serving(
-        run, 1, endpoint=Endpoint("localhost", 0, certfile, keyfile, None, "key")
-    ) as server:
+    with serving(run, 1, certfile=certfile, keyfile=keyfile, api_key="key") as server:
         command = ["client", "--server", server.url, "--population", POPULATION, "--rounds", 1]
         command += ["--data", data]
         untrusting = cli(*command, "--api-key-file", key)

@@ -129,7 +129,7 @@ def test_bad_requests_are_refused(run, server):
 
     assert {name: reply.status for name, reply in replies.items()} == dict.fromkeys(replies, 400)
     assert b"NaN" in replies["NaN"].body
-    assert (stored(run), len(server.setbacks)) == ([], 1)
+    assert (stored(run), len(server.warnings)) == ([], 1)
 
 
 def test_oversized_bodies_are_refused(run, server):

@@ -1,7 +1,6 @@
-"""How `serve` closes rounds, guards its port and outlasts a kill."""
+"""How `serve` closes rounds, guards its port and survives a kill."""
 
 import contextlib
-import gzip
 import socket
 import ssl
 import subprocess
@@ -12,7 +11,6 @@ import pytest
 import fedbeam
 from fedbeam import checkpoints
 from fedbeam.runs.run import Run
-from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.keys import read_api_key
 from fedbeam.steps.init import import_savepoint
 from tests.serving.servers import certificates, eventually, serving
@@ -97,9 +95,9 @@ def test_uploads_from_before_an_import_do_not_count_towards_the_goal(run):
 def test_tls_with_an_api_key_and_a_public_url(run, tmp_path):
     authority, certfile, keyfile = certificates(tmp_path)
     tls, public = ssl.create_default_context(cafile=authority), "https://localhost:1/fl"
-    endpoint = Endpoint(certfile=certfile, keyfile=keyfile, api_key="key", public_url=f"{public}/")
+    access = {"certfile": certfile, "keyfile": keyfile, "api_key": "key"}
 
-    with serving(run.folder, goal=2, endpoint=endpoint) as server:
+    with serving(run.folder, goal=2, public_url=f"{public}/", **access) as server:
         for headers in ({}, {"x-goog-api-key": "wrong"}, {"x-goog-api-key": "\xe9"}):
             assert Device(server.url, headers=headers, tls=tls).check_in().status == 401
         device = Device(server.url, headers={"x-goog-api-key": "key"}, tls=tls).ready()
@@ -111,8 +109,8 @@ def test_tls_with_an_api_key_and_a_public_url(run, tmp_path):
 
 @pytest.mark.parametrize(
     "saved",
-    [b"k3y", b"k3y\n", b"\xef\xbb\xbfk3y\r\n", "k3y\r\n".encode("utf-16"), gzip.compress(b"k3y\n")],
-    ids=["bare", "newline", "notepad", "powershell", "gzip"],
+    [b"k3y", b"k3y\n", b"\xef\xbb\xbfk3y\r\n"],
+    ids=["bare", "newline", "notepad"],
 )
 def test_a_key_file_gives_the_same_key_however_it_was_saved(tmp_path, saved):
     (tmp_path / "key").write_bytes(saved)

@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
             cafile=arguments.cafile,
             patience=arguments.patience,
             on_submit=lambda task: say(f"Took part in a round of {task}"),
-            on_setback=note,
+            on_warning=note,
             stop=stop,
         )
 

@@ -6,7 +6,10 @@ is under way, and exits with 0.
 """
 
 import argparse
+import contextlib
+import resource
 
+import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import note, say
 from fedbeam.cli.signals import stop_on_signal
@@ -14,6 +17,8 @@ from fedbeam.cli.summaries import say_round
 from fedbeam.cli.tensorboard import add_tensorboard, with_tensorboard
 
 EXAMPLE = "fedbeam serve runs/digits --population demo/digits --goal 20 --port 8080"
+
+_OPEN_FILES = 65_536
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,35 +53,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fedbeam.serving.endpoint import Endpoint
     from fedbeam.serving.keys import read_api_key
 
     key_file = arguments.api_key_file
-    endpoint = Endpoint(
-        host=arguments.host,
-        port=arguments.port,
-        certfile=arguments.certfile,
-        keyfile=arguments.keyfile,
-        public_url=arguments.public_url,
-        api_key=None if key_file is None else read_api_key(key_file),
-        allow_anyone=arguments.allow_anyone,
-    )
+    api_key = None if key_file is None else read_api_key(key_file)
+    _allow_many_files()
     with stop_on_signal() as stop:
-        from fedbeam.serving.serve import serve
-
-        serve(
+        fedbeam.serve(
             arguments.run,
             arguments.population,
             arguments.goal,
             arguments.deadline,
             arguments.rounds,
             arguments.beam_options,
-            endpoint=endpoint,
+            host=arguments.host,
+            port=arguments.port,
+            certfile=arguments.certfile,
+            keyfile=arguments.keyfile,
+            public_url=arguments.public_url,
+            api_key=api_key,
+            allow_anyone=arguments.allow_anyone,
             task=arguments.task,
             retry_seconds=arguments.retry,
             storage_options=arguments.storage_options,
             on_ready=lambda url: say(f"Serving {arguments.population} at {url}"),
             on_round=with_tensorboard(arguments, say_round),
-            on_setback=lambda setback: note(f"Still serving. {setback}"),
+            on_warning=lambda warning: note(f"Still serving. {warning}"),
             stop=stop,
         )
+
+
+def _allow_many_files() -> None:
+    """Raises the limit on open files, often only 1,024, as each connection is one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

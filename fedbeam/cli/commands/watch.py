@@ -1,7 +1,7 @@
 """Run each round as soon as it is ready.
 
-It outlasts storage errors, and two may watch one run. On SIGINT or SIGTERM it finishes the round
-that is under way, and exits with 0.
+It goes on after storage errors, and two may watch one run. On SIGINT or SIGTERM it finishes the
+round that is under way, and exits with 0.
 """
 
 import argparse
@@ -33,6 +33,6 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.beam_options,
             storage_options=arguments.storage_options,
             on_round=with_tensorboard(arguments, say_round),
-            on_setback=lambda error: note(f"Still watching. {error}"),
+            on_warning=lambda warning: note(f"Still watching. {warning}"),
             stop=stop,
         )

@@ -1,0 +1,146 @@
+"""The open round as any protocol sees it: the files to download, and the inbox for uploads."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from isal import igzip
+
+from fedbeam.engine.fold import Folding
+from fedbeam.errors import RoundClosedError
+from fedbeam.privacy.seeds import Seed
+from fedbeam.runs import paths, records
+from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import count_clients, list_waiting
+from fedbeam.serving.keys import is_token, new_token
+from fedbeam.steps.tasks import load_aggregation, load_plan
+
+Result = TypeVar("Result")
+
+_SUFFIX = ".ckpt"
+# Only workers hold whole uploads, so their number bounds the server's memory.
+_WORKERS_BYTES = 64 << 20
+
+
+def is_from_device(path: str) -> bool:
+    """Whether an upload has such a name as the server gives."""
+    return path.endswith(_SUFFIX) and is_token(path.removesuffix(_SUFFIX))
+
+
+class OpenRound:
+    """One round that devices can take part in. Close it when the round is over."""
+
+    def __init__(self, run: Run, number: int, task: str, goal: int) -> None:
+        inputs = run.inputs(number).files
+        self.number, self.task, self.config = number, task, run.config()
+        # It survives a restart, or devices would take part twice. An import makes a new one.
+        self.id = records.sha256(records.dump([run.info.id, number, inputs[paths.SAVEPOINT]]))[:32]
+        self.inbox = Inbox(run, number, goal)
+        self._run = run
+        self._files = {name: file for name, file in inputs.items() if paths.is_for_clients(name)}
+        self._files[paths.PLAN] = run.commit(run.info.first_round).outputs[paths.CLIENT_PLAN]
+        self._cached: dict[tuple[str, bool], bytes] = {}  # What every device downloads.
+        for name in self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}:
+            data = run.read(self._files[name])
+            self._cached |= {(name, False): data, (name, True): igzip.compress(data)}
+        self._resources = contextlib.ExitStack()
+        aggregation = load_aggregation(run, inputs)
+        self.upload_limit = aggregation.upload_limit
+        folding = Folding(load_plan(run), aggregation, Seed.draw())
+        self._validate = self._resources.enter_context(folding.examiner())
+        self._validating = threading.Lock()
+        most = 4 if run.folder.is_local else 32
+        workers = max(2, min(most, _WORKERS_BYTES // (self.config.plan.update_bytes + 1)))
+        self._workers = concurrent.futures.ThreadPoolExecutor(workers, "fedbeam-uploads")
+
+    def has_file(self, name: str) -> bool:
+        return name in self._files
+
+    async def read_file(self, name: str, gzipped: bool) -> bytes:
+        """Returns one of the round's client files. The name never becomes a path."""
+        if (name, gzipped) in self._cached:
+            return self._cached[name, gzipped]
+        data = await self.in_worker(self._run.read, self._files[name])
+        return await self.in_worker(igzip.compress, data) if gzipped else data
+
+    def accept(self, upload: bytes) -> None:
+        """Checks an upload, and returns once it is durable. Call it in a worker.
+
+        Raises:
+            DataError: The round would reject the upload.
+            RoundClosedError: The round takes no more uploads.
+        """
+        with self._validating:
+            self._validate(upload)
+        self.inbox.add(new_token() + _SUFFIX, upload)
+
+    async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs blocking work off the event loop."""
+        try:
+            future = self._workers.submit(work, *arguments)
+        except RuntimeError:  # The pool has shut down.
+            raise RoundClosedError(f"Round {self.number} is closed.") from None
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        self.inbox.shut()
+        self._workers.shutdown()
+        self._resources.close()
+
+
+class Inbox:
+    """Stores uploads in a round's folder, up to its goal.
+
+    It is shut before the round lists its uploads, so each one that it took is counted.
+    """
+
+    def __init__(self, run: Run, round: int, goal: int) -> None:
+        self._run, self._round, self._goal = run, round, goal
+        self._changed = threading.Condition()
+        self._room = self._writing = 0
+        self._shut = False
+
+    @property
+    def has_room(self) -> bool:
+        return self._room > 0 and not self._shut
+
+    def open(self, at_least: int = 0) -> None:
+        """Makes room for what the goal lacks."""
+        waiting = count_clients(list_waiting(self._run, self._round))
+        with self._changed:
+            self._room, self._shut = max(self._goal - waiting, at_least), False
+
+    def add(self, name: str, upload: bytes) -> None:
+        with self._reserve():
+            self._run.uploads(self._round).write(name, upload)
+
+    def wait_until_full(self, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not (self.has_room or self._writing), timeout)
+
+    def shut(self) -> None:
+        """Takes no more uploads, and waits for those that are being written."""
+        with self._changed:
+            self._shut = True
+            self._changed.wait_for(lambda: not self._writing)
+
+    @contextlib.contextmanager
+    def _reserve(self) -> Iterator[None]:
+        committed = self._run.is_committed(self._round)  # Another driver may have run the round.
+        with self._changed:
+            if committed or not self.has_room:
+                raise RoundClosedError(f"Round {self._round} is closed.")
+            self._room -= 1
+            self._writing += 1
+        stored = False
+        try:
+            yield
+            stored = True
+        finally:
+            with self._changed:
+                self._room += not stored
+                self._writing -= 1
+                self._changed.notify_all()
