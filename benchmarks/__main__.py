@@ -5,9 +5,6 @@ import pathlib
 import sys
 import tempfile
 
-import fedbeam.compat.tensorflow  # noqa: F401  # First, so that TensorFlow starts quietly.
-
-# isort: split
 from benchmarks import commands, rounds, scaling
 
 SUITES = {

@@ -17,10 +17,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import temporary_runtime, tff
 from fedbeam.compiler.values import from_tensors, to_tensors
 

@@ -23,7 +23,7 @@ exit status: 0 done, 1 failed, 2 wrong usage, 3 a replay differs, 75 the round i
 
 
 def main() -> NoReturn:
-    startup.quieten()
+    startup.silence_logs()
     sys.exit(run(sys.argv[1:], owns_process=True))
 
 
@@ -36,7 +36,7 @@ def run(argv: Sequence[str], owns_process: bool = False) -> int:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         if owns_process:
-            startup.hasten(arguments)
+            startup.prepare_process(arguments)
         status = arguments.command.run(arguments) or 0
         sys.stdout.flush()
         return status

@@ -1,41 +1,50 @@
-"""TensorFlow, imported quietly and set up to repeat its results. Import it from here only."""
+"""The parts of TensorFlow that have no public name."""
 
 import contextlib
 import ctypes
-import logging
-import os
+import dataclasses
+import functools
 import pathlib
 
-from fedbeam.compat.imports import HIDDEN_FROM_TENSORFLOW, hiding, muted_stderr, paused_collector
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# oneDNN picks its order of operations by processor, which would tie a replay to one machine.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-# Otherwise the first session's thread count would hold for every other one in the process.
-os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
+import tensorflow as tf
 
 
-with muted_stderr(), paused_collector(), hiding(HIDDEN_FROM_TENSORFLOW):
-    import tensorflow as tf
+@dataclasses.dataclass(frozen=True)
+class OpDefinition:
+    known: bool = False
+    stateful: bool = False
+    attributes: frozenset[str] = frozenset()
 
-tf.get_logger().setLevel(logging.ERROR)
+
+@functools.lru_cache(maxsize=4096)
+def op_definition(op: str) -> OpDefinition:
+    """Returns what the installed TensorFlow knows about an op."""
+    from tensorflow.python.framework import op_def_registry
+
+    found = op_def_registry.get(op)
+    if found is None:
+        return OpDefinition()
+    return OpDefinition(True, found.is_stateful, frozenset(attr.name for attr in found.attr))
+
+
+def uses_onednn() -> bool:
+    """Returns whether oneDNN is on. TensorFlow decides that once, when it is imported."""
+    from tensorflow.python.util import _pywrap_util_port
+
+    return _pywrap_util_port.IsMklEnabled()
+
+
+@functools.cache
+def arithmetic_settings() -> dict[str, str]:
+    """Returns what the bits of our sessions' results depend on, for a commit to record."""
+    return {"tensorflow": tf.__version__, "TF_ENABLE_ONEDNN_OPTS": str(int(uses_onednn()))}
 
 
 def _give_each_session_its_own_threads() -> None:
-    """Does what the variable above does, in a process where TensorFlow has already read it."""
     switch = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
     for library in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_*.so.2"):
         with contextlib.suppress(ValueError):  # Which of them has it varies.
             ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), switch).value = False
 
 
-def uses_onednn() -> bool:
-    """It may, if the process imported TensorFlow before we did. No session can then opt out."""
-    from tensorflow.python.util import _pywrap_util_port
-
-    return _pywrap_util_port.IsMklEnabled()
-
-
 _give_each_session_its_own_threads()
-
-__all__ = ["tf", "uses_onednn"]

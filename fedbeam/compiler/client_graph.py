@@ -4,7 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.compiler import graph_io
 from fedbeam.compiler.checks import no_aggregation_error
 from fedbeam.compiler.federated import tff

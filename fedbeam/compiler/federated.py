@@ -1,18 +1,16 @@
-"""TensorFlow Federated, imported quietly. Import it from here only."""
+"""TensorFlow Federated, or an error that says how to install it."""
 
-import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
 
-from fedbeam.compat.imports import muted_stderr, paused_collector
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.errors import MissingTffError
 
 try:
-    with muted_stderr(), paused_collector():
-        import tensorflow_federated as tff
-        from tensorflow_federated.proto.v0 import computation_pb2
+    import tensorflow_federated as tff
+    from tensorflow_federated.proto.v0 import computation_pb2
 except ImportError as error:
     raise MissingTffError(
         f"Compiling needs TensorFlow Federated (TFF), which is not installed ({error}). "
@@ -20,9 +18,6 @@ except ImportError as error:
         "fedbeam's requirements.txt: pip cannot resolve tensorflow-federated by itself. "
         "Running a compiled plan needs no TFF."
     ) from None
-
-# TFF's secure aggregator sets off this report of TensorFlow's dozens of times.
-tf.get_logger().addFilter(lambda record: "Object was never used" not in record.getMessage())
 
 # Grappler would lower conditionals to Switch and Merge, which TFLite's converter refuses.
 # Nothing is lost, as a session optimizes its graph before the first run.
@@ -40,13 +35,6 @@ def temporary_runtime() -> Iterator[None]:
             yield
     finally:
         gc.collect()  # TFF stops its worker in a finalizer, and offers no other way.
-
-
-@atexit.register
-def _end_default_runtime() -> None:
-    """Left to the interpreter's shutdown, that finalizer prints an error and stops nothing."""
-    tff.test.set_no_default_context()
-    gc.collect()
 
 
 __all__ = ["WITHOUT_GRAPPLER", "MissingTffError", "computation_pb2", "temporary_runtime", "tff"]

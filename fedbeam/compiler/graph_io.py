@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+import tensorflow as tf
 from google.protobuf import any_pb2
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.plan_parts import packed
 from fedbeam.engine.graphs.graph import node_name
 from fedbeam.protos import plan_pb2

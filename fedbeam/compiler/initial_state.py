@@ -4,8 +4,8 @@ import secrets
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.checks import check_initialize, refusing
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.inlining import as_local, evaluate

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.nodes import Nodes, ancestors
 from fedbeam.engine.graphs.graph import node_name

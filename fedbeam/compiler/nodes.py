@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.engine.graphs.graph import node_name
 
 Nodes = Mapping[str, tf.compat.v1.NodeDef]

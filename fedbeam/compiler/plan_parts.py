@@ -2,9 +2,9 @@
 
 from typing import Any
 
+import tensorflow as tf
 from google.protobuf import any_pb2
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
 from fedbeam.protos import plan_pb2, tensors_pb2
 

@@ -5,9 +5,9 @@ import dataclasses
 import inspect
 from typing import Any
 
+import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import computation_pb2, tff
 from fedbeam.compiler.user_code import user_code
 from fedbeam.errors import PlanError

@@ -2,8 +2,8 @@
 
 import logging
 
-from fedbeam.compat.imports import muted_stderr
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.engine.graphs.graph import node_name
 from fedbeam.protos import plan_pb2
 
@@ -16,8 +16,7 @@ def add_tflite_graph(plan: plan_pb2.Plan) -> None:
 
     graph = tf.compat.v1.GraphDef.FromString(plan.client_graph_bytes.value)
     try:
-        with muted_stderr():
-            plan.client_tflite_graph_bytes = _converter(graph, plan.phase[0].client_phase).convert()
+        plan.client_tflite_graph_bytes = _converter(graph, plan.phase[0].client_phase).convert()
     except ConverterError as error:
         _LOG.warning(
             "The plan has no TFLite graph, so Android devices cannot run it: %s",

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.client_graph import ClientWork
 from fedbeam.compiler.federated import tff

@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.inlining import evaluate
 from fedbeam.compiler.values import leaves, tensor_specs

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.compiler import graph_io
 from fedbeam.protos import plan_pb2
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.compiler import graph_io
 from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.client_graph import ClientWork

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.plan_parts import spec_message
 from fedbeam.compiler.values import leaves, tensor_specs, unplaced

@@ -6,7 +6,7 @@ import operator
 
 from fedbeam.checkpoints import CheckpointReader, TensorSpec
 from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
-from fedbeam.compat.op_registry import op_definition
+from fedbeam.compat.tensorflow import op_definition
 from fedbeam.compression import gunzip
 from fedbeam.engine.graphs.graph import Graph
 from fedbeam.engine.graphs.noise import Noise, find_noise

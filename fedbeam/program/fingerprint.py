@@ -8,7 +8,8 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.engine.graphs.graph import node_name
 from fedbeam.protos import Plan
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from fedbeam.checkpoints import Tensors
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import METRICS, STATE, from_tensors, leaves, unplaced

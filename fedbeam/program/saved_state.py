@@ -7,7 +7,7 @@ Beam needs the later versions.
 
 from typing import Any
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
 
 
 def mend_saving() -> None:

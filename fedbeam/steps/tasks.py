@@ -58,12 +58,11 @@ def state_files(state: State) -> dict[str, bytes]:
 
 def library_versions() -> dict[str, str]:
     """Those that a round's arithmetic depends on."""
-    from fedbeam.compat.tensorflow import tf, uses_onednn
+    from fedbeam.compat.tensorflow import arithmetic_settings
 
     return {
         "fedbeam": fedbeam.__version__,
-        "tensorflow": tf.__version__,
-        "TF_ENABLE_ONEDNN_OPTS": str(int(uses_onednn())),
+        **arithmetic_settings(),
         "numpy": np.__version__,
         "python": platform.python_version(),
         "machine": platform.machine(),

@@ -7,13 +7,13 @@ import tracemalloc
 import cramjam
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import CheckpointReader, TensorSpec, table
-from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import CheckpointError
 from tests.support.tables import repair_crcs, tensorflow_reads, tensorflow_writes
 

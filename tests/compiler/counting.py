@@ -3,8 +3,8 @@
 import collections
 
 import numpy as np
+import tensorflow as tf
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
 
 Fields = collections.OrderedDict

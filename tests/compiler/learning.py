@@ -2,7 +2,8 @@
 
 import collections
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.compiler.federated import tff
 
 algorithms, optimizers = tff.learning.algorithms, tff.learning.optimizers

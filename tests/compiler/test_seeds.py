@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_privacy
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.initial_state import initial_tensors
 from tests.compiler import learning

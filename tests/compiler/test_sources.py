@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedbeam
 from fedbeam import checkpoints
 from fedbeam.clients.graphs.runner import ClientRunner
-from fedbeam.compat.tensorflow import tf
 from fedbeam.compiler import compile_next
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import from_tensors, to_tensors

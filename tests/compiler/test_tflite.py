@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from flatbuffers import flexbuffers
 
 import fedbeam
 from fedbeam import checkpoints
 from fedbeam.clients.graphs.runner import ClientRunner
-from fedbeam.compat.tensorflow import tf
 from tests.compiler import counting, learning, reference
 from tests.simulation.records import serialized
 

@@ -6,10 +6,10 @@ import pickle
 import apache_beam as beam
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.compat.tensorflow import tf
 from fedbeam.engine import server
 from fedbeam.engine.fold import Folding
 from fedbeam.engine.plan import Plan

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorflow.lite.python.convert import register_custom_opdefs
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.compat.tensorflow import tf
 from fedbeam.protos import plan_pb2 as pb
 from tests.support.corpus import Case, read_tensors
 from tests.support.plans import v1_plan

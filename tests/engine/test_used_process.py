@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import numpy as np
+import tensorflow as tf
 
 import fedbeam
-from fedbeam.compat.tensorflow import tf
 from tests.support.plans import SmallRun, v1_plan
 
 ZEROS = {"w": np.zeros(1_000_000, "f4")}

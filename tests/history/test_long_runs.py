@@ -6,9 +6,9 @@ import sys
 
 import psutil
 import pytest
+import tensorflow as tf
 
 import fedbeam
-from fedbeam.compat.tensorflow import tf
 from tests.support.corpus import Case
 
 

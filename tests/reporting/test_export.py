@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import safetensors.numpy
+import tensorflow as tf
 
 import fedbeam
-from fedbeam.compat.tensorflow import tf
 from fedbeam.storage import read_file
 from tests.support.corpus import Case, read_tensors, savepoint_path
 from tests.support.plans import SmallRun, sum_run, v1_plan

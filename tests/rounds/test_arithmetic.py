@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedbeam
-from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.plan import Plan
 from fedbeam.errors import NotReadyError, RoundError
 from fedbeam.runs.run import Run

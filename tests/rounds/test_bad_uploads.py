@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import RoundError, UsageError
 from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
 from tests.support.plans import SmallRun, sum_run, v1_plan, v2_plan

@@ -1,6 +1,6 @@
 """Writes simulated clients' data."""
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
 
 
 def serialized(features):

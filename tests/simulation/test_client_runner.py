@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedbeam
 from fedbeam.clients.graphs import runner as runner_module
 from fedbeam.clients.graphs.runner import ClientRunner
-from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import GraphError, PlanError
 from tests.simulation.records import serialized
 from tests.support.corpus import Case

@@ -4,10 +4,10 @@ import gzip
 import shutil
 
 import pytest
+import tensorflow as tf
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.compat.tensorflow import tf
 from fedbeam.errors import RoundError, UsageError
 from fedbeam.formats.tfrecord import read_records
 from fedbeam.storage import open_folder, read_file

@@ -1,10 +1,10 @@
 """Small plans, written by hand. Each reports its aggregates as the metrics `server/<name>`."""
 
 import numpy as np
+import tensorflow as tf
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.compat.tensorflow import tf
 from fedbeam.protos import plan_pb2 as pb
 from fedbeam.protos import tensors_pb2
 

@@ -10,7 +10,7 @@ from fedbeam.errors import DataError
 
 
 def tensorflow_writes(path, names, tensors, slicings=None):
-    from fedbeam.compat.tensorflow import tf
+    import tensorflow as tf
 
     tf.raw_ops.SaveSlices(
         filename=str(path),
@@ -24,7 +24,7 @@ def tensorflow_writes(path, names, tensors, slicings=None):
 
 
 def tensorflow_reads(path, like):
-    from fedbeam.compat.tensorflow import tf
+    import tensorflow as tf
 
     restored = tf.raw_ops.RestoreV2(
         prefix=str(path),

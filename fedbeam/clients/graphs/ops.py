@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.graphs.select import rename_output
 from fedbeam.protos import plan_pb2, tensors_pb2
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef

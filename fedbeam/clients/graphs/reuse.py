@@ -5,8 +5,9 @@ For a small model, that work takes many times longer than a client's training.
 
 from typing import Any
 
-from fedbeam.compat.op_registry import op_definition
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
+from fedbeam.compat.tensorflow import op_definition
 from fedbeam.engine.graphs.graph import Graph, node_name
 from fedbeam.protos.graphs_pb2 import GraphDef
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import tensorflow as tf
 from google.protobuf.message import DecodeError, Message
 
 from fedbeam import checkpoints
@@ -15,7 +16,6 @@ from fedbeam.checkpoints.tensors import aligned_copy
 from fedbeam.clients.graphs import ops
 from fedbeam.clients.graphs.files import plain_restores, plain_save
 from fedbeam.clients.graphs.reuse import for_many_clients
-from fedbeam.compat.tensorflow import tf
 from fedbeam.engine.graphs.files import MemoryFiles
 from fedbeam.engine.graphs.graph import Graph, constant_value
 from fedbeam.engine.graphs.runtime import GraphSession

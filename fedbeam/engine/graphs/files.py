@@ -6,7 +6,8 @@ import secrets
 import shutil
 import tempfile
 
-from fedbeam.compat.tensorflow import tf
+import tensorflow as tf
+
 from fedbeam.errors import StorageError
 
 

@@ -5,7 +5,7 @@ import re
 import struct
 from collections.abc import Iterable
 
-from fedbeam.compat.op_registry import op_definition
+from fedbeam.compat.tensorflow import op_definition
 from fedbeam.engine.graphs.call_sites import separate_sites
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph
 from fedbeam.privacy.seeds import Seed

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from fedbeam.compat.op_registry import op_definition
-from fedbeam.compat.tensorflow import tf
+from fedbeam.compat.tensorflow import op_definition
 from fedbeam.engine.graphs.files import DiskFiles, MemoryFiles
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
