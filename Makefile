@@ -14,7 +14,8 @@ NO_TFF := TFF needs Python 3.11 on Linux x86-64: set TFF_PYTHON to one, or compi
 if_tff = $(if $(TFF_FITS),$(MAKE) --no-print-directory $(1),echo "Skipped $(1). $(NO_TFF)")
 
 PYTEST := pytest --numprocesses 2 --dist loadfile --quiet
-QUICK := tests/checkpoints tests/engine tests/rounds
+QUICK := tests/checkpoints tests/rounds/test_corpus.py tests/rounds/test_bad_uploads.py \
+	$(patsubst %,tests/history/test_%.py,expire fork replay retries)
 
 .PHONY: setup setup-tff demo digits-plan test test-current test-tff test-quick test-slow \
 	test-slow-tff lint bench fuzz protos lock
