@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from fedbeam import program
-from fedbeam.compiler.federated import tff
 from fedbeam.protos import ExampleSelector
 
 POPULATION, COLLECTION = "test/population", "app:/example"

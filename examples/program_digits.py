@@ -7,9 +7,10 @@ import argparse
 import asyncio
 from pathlib import Path
 
+import tensorflow_federated as tff
+
 from examples import digits
 from fedbeam import program
-from fedbeam.compiler.federated import tff
 
 CLIENTS = 10
 
