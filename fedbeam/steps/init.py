@@ -1,6 +1,7 @@
 """Starts a run, or gives its open round another state to start from."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from fedbeam.engine import server
 from fedbeam.engine.check import check_plan, check_savepoint
