@@ -92,9 +92,10 @@ protos: $(TFF_READY)
 
 # Pins stay as they are where they can. `make lock UPGRADE=--upgrade` moves them to the newest.
 LOCK := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 $(UPGRADE)
+LOCK_CURRENT := $(LOCK) --universal --override lock/current-overrides.in
 LOCK_TFF := $(LOCK) --python-platform x86_64-manylinux_2_31 --override lock/tff-overrides.in
 
 lock: | $(BIN)/uv
-	$(LOCK) --universal --all-extras --output-file lock/current.txt setup.py lock/current.in
+	$(LOCK_CURRENT) --all-extras --output-file lock/current.txt setup.py lock/current.in
 	$(LOCK_TFF) --all-extras --output-file requirements.txt setup.py lock/requirements.in
 	$(LOCK_TFF) --output-file lock/tff.txt requirements.txt lock/tff.in
