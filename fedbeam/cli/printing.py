@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from fedbeam.reporting.text import printable
+from fedbeam.reporting.display import printable
 
 
 def say(*lines: str) -> None:

@@ -11,7 +11,7 @@ from fedbeam.cli.summaries import round_json, round_line
 
 if TYPE_CHECKING:
     from fedbeam.reporting.outliers import Outliers
-    from fedbeam.reporting.uploads import RoundUploads
+    from fedbeam.reporting.status import RoundUploads
 
 _UPLOAD_COLUMNS = ("client", "verdict", "bytes", "reason")
 

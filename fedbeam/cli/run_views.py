@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from fedbeam.cli.printing import byte_size, counted, metric_value, table
 from fedbeam.cli.summaries import round_json
-from fedbeam.reporting.metrics import by_interest, main_metrics
+from fedbeam.reporting.display import by_interest, main_metrics
 
 if TYPE_CHECKING:
-    from fedbeam.reporting.health import Rejections
-    from fedbeam.reporting.status import Status
+    from fedbeam.reporting.status import Rejections, Status
     from fedbeam.runs.evaluations import Evaluation
 
 _METRICS_SHOWN, _REASONS_SHOWN, _CONCERNS_SHOWN = 4, 10, 5
@@ -18,7 +17,7 @@ _WIDEST_CELL, _WIDEST_LINE = 32, 300
 
 
 def status_lines(status: "Status") -> Iterator[str]:
-    plan, settings = status.info.plan, status.info.settings
+    plan, settings = status.config.plan, status.config.settings
     yield (
         f"Plan {plan.sha256[:12]}: {settings.phase}, {plan.path} path, updates of "
         f"{counted(plan.update_tensors, 'tensor')} ({byte_size(plan.update_bytes)}), "

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 from fedbeam.cli.printing import say
-from fedbeam.reporting.text import printable
+from fedbeam.reporting.display import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedbeam.reporting.series import Curve
+Curve = dict[int, float]
+"""Values by round."""
 
 _COLOURS = ("#0b63ce", "#d9730d", "#12805c", "#a23db5", "#c22f3e", "#0e8ea3", "#7a6200", "#444c56")
 _PARENT_COLOURS = ("#9aa3ad", "#cdb79e")
@@ -47,6 +48,7 @@ class Chart:
 def draw(
     own: Mapping[str, Curve], parent: Mapping[str, Curve], marked_rounds: Sequence[int]
 ) -> Chart:
+    """Returns a chart of a run's curves over its parent's, with a line at each marked round."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()  # A user's own style might want LaTeX.
         matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
@@ -68,9 +70,10 @@ def draw(
 
 
 def _plot(axes: Axes, curve: Curve, colour: str) -> int:
-    """Returns how many values it had to leave out."""
+    """Draws a curve, and returns how many values it had to leave out."""
     values = np.array(list(curve.values()))
-    values[(undrawn := ~(np.abs(values) < _LARGEST))] = np.nan
+    undrawn = ~(np.abs(values) < _LARGEST)
+    values[undrawn] = np.nan
     few = np.count_nonzero(~undrawn) <= _MOST_MARKERS
     style = {"marker": "o", "markersize": 3, "linewidth": 1.5} if few else {"linewidth": 1}
     axes.plot(list(curve), values, color=colour, **style)
@@ -87,7 +90,7 @@ def _choose_ticks(axes: Axes, values: list[float]) -> None:
 
 
 def _inline(svg: str) -> str:
-    """Within a page it needs no prolog, namespaces or size, and its groups' ids would clash."""
+    """Returns SVG for use within a page: no prolog, namespaces, size, or ids that would clash."""
     box = re.search(r'<svg [^>]*(viewBox="[^"]*")[^>]*>', svg)
     assert box is not None
     return f"<svg {box[1]}>" + re.sub(r'<g id="[^"]*"', "<g", svg[box.end() :])

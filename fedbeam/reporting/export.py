@@ -11,7 +11,7 @@ import safetensors.numpy
 from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import model_weights
 from fedbeam.errors import CheckpointError, RunError, UsageError
-from fedbeam.reporting.tensors import decode_file
+from fedbeam.reporting.inspection import decode_file
 from fedbeam.runs.history import read_savepoint, select_savepoints
 from fedbeam.runs.run import Run
 from fedbeam.steps.tasks import load_plan
@@ -20,6 +20,8 @@ from fedbeam.storage import Location, StorageOptions, read_file
 
 @dataclasses.dataclass(frozen=True)
 class Exported:
+    """What `export` wrote."""
+
     file: str
     round: int
     tensors: dict[str, str]
@@ -29,7 +31,17 @@ class Exported:
 def load_savepoint(
     run: Location, round: int | None = None, *, storage_options: StorageOptions = None
 ) -> dict[str, np.ndarray]:
-    """Every tensor of a round's savepoint, by default the last's. `run` may be a .ckpt file too."""
+    """Returns every tensor of a round's savepoint, by name.
+
+    Args:
+        run: The run's folder, or a .ckpt file, as a path or URL.
+        round: The round whose savepoint to read, by default the last.
+        storage_options: Arguments for the run's fsspec file system.
+
+    Raises:
+        RunError: The run has no such round, or its savepoint has expired.
+        CheckpointError: The file is no checkpoint.
+    """
     if round is None and str(run).endswith((".ckpt", ".ckpt.gz")):
         tensors = decode_file(read_file(run, storage_options), str(run))
     else:
@@ -40,16 +52,30 @@ def load_savepoint(
 def load_weights(
     run: Location, round: int | None = None, *, storage_options: StorageOptions = None
 ) -> list[np.ndarray]:
-    """The model's trainable weights in its own order, then its other weights."""
+    """Returns the model's trainable weights in its own order, then its other weights.
+
+    Args:
+        run: The run's folder, as a path or URL.
+        round: The round whose savepoint to read, by default the last.
+        storage_options: Arguments for the run's fsspec file system.
+
+    Raises:
+        RunError: The run has no such round, its savepoint has expired, or it has no model.
+    """
     return list(_read_model(Run.open(run, storage_options), round)[1].values())
 
 
 def load_into_keras(
     model: Any, run: Location, round: int | None = None, *, storage_options: StorageOptions = None
 ) -> Any:
-    """Sets the weights of a built Keras model, and returns it. One that does not fit is left alone.
+    """Sets the weights of a built Keras model, and returns the model.
 
-    Unlike `model.set_weights`, this works where trainable and other weights alternate.
+    Unlike `model.set_weights`, this works where trainable and other weights alternate. The other
+    arguments, and their errors, are those of `load_weights`.
+
+    Raises:
+        UsageError: `model` is no built Keras model.
+        CheckpointError: The weights do not fit the model, which is then left as it was.
     """
     weights = _read_model(Run.open(run, storage_options), round)[1]
     remedy = "Build the model as it was for training."
@@ -58,7 +84,8 @@ def load_into_keras(
     except (AttributeError, ValueError):
         raise UsageError(f"The {type(model).__name__} is no built Keras model. {remedy}") from None
     for (name, weight), variable in zip(weights.items(), variables, strict=False):
-        if weight.shape != (shape := tuple(variable.shape)):
+        shape = tuple(variable.shape)
+        if weight.shape != shape:
             raise CheckpointError(
                 f"{name} of {run} has the shape {weight.shape}, but the Keras model's "
                 f"{variable.name} has {shape}. {remedy}"
@@ -82,7 +109,15 @@ def export(
     *,
     storage_options: StorageOptions = None,
 ) -> Exported:
-    """Writes the weights as .safetensors or .npz. Their names sort in the model's order."""
+    """Writes a round's weights to `out`, and returns the file, the round and the tensors' names.
+
+    The names sort in the model's order. The other arguments, and their errors, are those of
+    `load_weights`.
+
+    Raises:
+        UsageError: `out` ends in neither .safetensors nor .npz, or cannot hold these weights.
+        RunError: The file would give away a noise seed.
+    """
     encode = {"safetensors": _safetensors, "npz": _npz}.get(str(out).lower().rpartition(".")[2])
     if encode is None:
         raise UsageError(f"Cannot tell the format of {out}. End it with .safetensors or .npz.")
@@ -114,7 +149,7 @@ def _read(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]]:
 
 
 def _read_model(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]]:
-    """Where the plan marks no model, that is all the numbers in its state."""
+    """Returns the round and its model, or all its state's numbers if the plan marks no model."""
     number, tensors = _read(run, round)
     state = [name for name in load_plan(run).state if name in tensors]
     names = model_weights(state) or [name for name in state if tensors[name].dtype.kind != "O"]
@@ -127,7 +162,7 @@ def _read_model(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]
 
 
 def _in_model_order(names: Iterable[str]) -> list[str]:
-    """Positions go by number, so 2 is before 10, and named fields as the plan has them."""
+    """Returns the names with positions in numeric order, and named fields in the plan's."""
     seen: dict[tuple[str, ...], int] = {}
 
     def place(name: str) -> list[tuple[bool, int]]:
@@ -154,5 +189,6 @@ def _safetensors(weights: dict[str, np.ndarray]) -> bytes:
 
 
 def _npz(weights: dict[str, Any]) -> bytes:
-    np.savez(file := io.BytesIO(), **weights)
+    file = io.BytesIO()
+    np.savez(file, **weights)
     return file.getvalue()

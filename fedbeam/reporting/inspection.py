@@ -1,17 +1,41 @@
-"""Looks into checkpoint files."""
+"""Sums up and compares the checkpoint files that a user names."""
 
 import dataclasses
+import re
+from typing import Any
 
+import numpy as np
+
+from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import TensorDifference, compare
 from fedbeam.engine.plan import Plan
-from fedbeam.errors import DataError, MissingFileError
+from fedbeam.errors import CheckpointError, DataError, MissingFileError
 from fedbeam.reporting.acceptance import Acceptance, judge
-from fedbeam.reporting.tensors import TensorSummary, decode_file, summarize
 from fedbeam.storage import Location, StorageOptions, read_file
+
+# The file may be a device's, so its gzip may not expand without bound.
+_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION = 256 << 20, 20
+_VALUES_SHOWN, _TEXT_SHOWN = 4, 60
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSummary:
+    """One tensor of a file, in brief."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    values: list[Any]
+    """The first few, as text where JSON has no such number."""
+    statistics: dict[str, float]
+    """Of the finite values; for complex ones, of their magnitudes."""
+    non_finite: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Inspection:
+    """A file's size and tensors, and whether a plan would take it."""
+
     bytes: int
     tensors: list[TensorSummary]
     acceptance: Acceptance | None
@@ -19,6 +43,8 @@ class Inspection:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """How the tensors of two files differ."""
+
     same: int
     """How many tensors are equal."""
     differences: list[TensorDifference]
@@ -31,7 +57,7 @@ def inspect_file(
     phase: str | None = None,
     storage_options: StorageOptions = None,
 ) -> Inspection:
-    """With a plan, a file that cannot be read is no error: that is the reason to reject it."""
+    """Returns a summary of a file. With a plan, an unreadable file is rejected, not an error."""
     data = _read(file, storage_options)
     try:
         tensors = decode_file(data, str(file))
@@ -43,7 +69,7 @@ def inspect_file(
     if plan is not None:
         opened = Plan(_read(plan, storage_options), phase, f"The plan {plan}")
         acceptance = judge(opened, data, tensors)
-    return Inspection(len(data), list(map(summarize, tensors, tensors.values())), acceptance)
+    return Inspection(len(data), list(map(_summarize, tensors, tensors.values())), acceptance)
 
 
 def compare_files(
@@ -59,3 +85,47 @@ def _read(file: Location, options: StorageOptions) -> bytes:
         return read_file(file, options)
     except MissingFileError:
         raise MissingFileError(f"{file} does not exist. Check the path.") from None
+
+
+def decode_file(data: bytes, name: str) -> dict[str, np.ndarray]:
+    """Returns a file's tensors, in the natural order of their names."""
+    try:
+        limit = max(_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION * len(data))
+        checkpoint = checkpoints.CheckpointReader(limit=limit).open(data)
+        return {name: checkpoint.tensor(name) for name in sorted(checkpoint.specs, key=_natural)}
+    except DataError as error:
+        raise CheckpointError(
+            f"Cannot read {name}: {error}. Give an undamaged savepoint, client init or upload."
+        ) from None
+
+
+def _summarize(name: str, tensor: np.ndarray) -> TensorSummary:
+    flat, is_text = tensor.ravel(), tensor.dtype.kind == "O"
+    statistics, non_finite = {}, 0
+    if not is_text:
+        numbers = (np.abs(flat) if flat.dtype.kind == "c" else flat).astype(float)
+        finite = numbers[np.isfinite(numbers)]
+        non_finite = numbers.size - finite.size
+        statistics = _statistics(finite) if finite.size else {}
+    values = [_plain(value) for value in flat[:_VALUES_SHOWN].tolist()]
+    dtype = "string" if is_text else tensor.dtype.name
+    return TensorSummary(name, dtype, tensor.shape, values, statistics, non_finite)
+
+
+def _statistics(values: np.ndarray) -> dict[str, float]:
+    low, high = float(values.min()), float(values.max())
+    scale = max(-low, high) or 1.0
+    values /= scale  # So that no square overflows.
+    mean, deviation = float(values.mean()), float(values.std())
+    return {"min": low, "max": high, "mean": mean * scale, "std": deviation * scale}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value[:_TEXT_SHOWN].decode(errors="backslashreplace")
+    return str(value) if isinstance(value, complex) or not np.isfinite(value) else value
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    """Returns a sort key that puts 2 before 10."""
+    return [(len(part) if part.isdigit() else 0, part) for part in re.split("([0-9]+)", name)]

@@ -1,4 +1,7 @@
-"""Rereads a round's uploads, and finds those that stand out in size or direction."""
+"""Finds the uploads of a round that stand out in size or direction.
+
+Each is compared with medians, so that a minority cannot set the standard.
+"""
 
 import array
 import dataclasses
@@ -6,20 +9,28 @@ import dataclasses
 import numpy as np
 
 from fedbeam.errors import RunError
-from fedbeam.reporting import scores
-from fedbeam.reporting.reading import committed_rounds
 from fedbeam.reporting.rereading import Rereader
 from fedbeam.runs.expiry import Expiry
-from fedbeam.runs.history import select_rounds
+from fedbeam.runs.history import committed_rounds, select_rounds
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name
 from fedbeam.storage import Location, StorageOptions
 
 _FEWEST_UPLOADS = 3
+_THRESHOLD = 3.5
+"""In standard deviations, as the median absolute deviation estimates them."""
+
+# Without the lower bounds, trifles would stand out among very like clients. Without the upper
+# ones, nothing would among a few unlike ones.
+_LOG_SIZE_SPREAD = (0.25, 0.45)
+_COSINE_SPREAD = (0.18, 0.3)
+_MOST_FITTED = 500
 
 
 @dataclasses.dataclass(frozen=True)
 class Outlier:
+    """A client whose update stands out."""
+
     client: str
     stands_out: list[str]
     """In "size", "direction" or both."""
@@ -41,6 +52,8 @@ class Dominant:
 
 @dataclasses.dataclass(frozen=True)
 class Outliers:
+    """What comparing a round's uploads found."""
+
     round: int
     compared: int
     weight: str | None
@@ -53,7 +66,7 @@ class Outliers:
 
 
 def find_outliers(run: Location, round: int, *, storage_options: StorageOptions = None) -> Outliers:
-    """Reads each accepted upload twice, and holds one at a time."""
+    """Returns a round's outliers. It reads each accepted upload twice, and holds one at a time."""
     opened = Run.open(run, storage_options)
     select_rounds(opened, round, committed_rounds(opened))
     if round <= Expiry.read(opened).uploads:
@@ -70,16 +83,14 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
     cosines = np.array([by_path.get(path, np.nan) for path in paths])
     weight, examples = uploads.deltas.weigh(scalars)
     amounts = np.maximum(scalars[examples], 1) if examples else np.ones_like(sizes)
-    ratios, by_size = scores.score_sizes(sizes / amounts if weight else sizes, amounts)
-    by_kind = {"size": by_size, "direction": scores.score_directions(cosines)}
+    ratios, by_size = _score_sizes(sizes / amounts if weight else sizes, amounts)
+    by_kind = {"size": by_size, "direction": _score_directions(cosines)}
     overall = np.hypot(*by_kind.values())
-    count = np.count_nonzero(overall > scores.THRESHOLD)
+    count = np.count_nonzero(overall > _THRESHOLD)
     outliers = [
         Outlier(
             client=client_name(paths[at]),
-            stands_out=[
-                kind for kind, score in by_kind.items() if score[at] > scores.THRESHOLD / 2
-            ],
+            stands_out=[kind for kind, score in by_kind.items() if score[at] > _THRESHOLD / 2],
             size=float(ratios[at]),
             cosine=None if np.isnan(cosines[at]) else float(cosines[at]),
             examples=float(scalars[examples][at]) if examples else None,
@@ -94,7 +105,7 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
 
 
 def _measure(uploads: Rereader) -> tuple[list[str], np.ndarray, dict[str, np.ndarray], np.ndarray]:
-    """The uploads' paths, lengths and scalars, and the sum of their directions."""
+    """Returns the uploads' paths, lengths and scalars, and the sum of their directions."""
     paths, sizes, total = [], array.array("d"), np.zeros(0)
     scalars = {name: array.array("d") for name in uploads.deltas.scalars}
     for path, update, unit, size in uploads.read():
@@ -110,7 +121,52 @@ def _measure(uploads: Rereader) -> tuple[list[str], np.ndarray, dict[str, np.nda
 
 
 def _cosine(unit: np.ndarray, total: np.ndarray) -> float:
+    """Returns the cosine between one direction and the sum of the others, or NaN."""
     if unit.shape != total.shape or not unit.any():
         return np.nan
-    length = np.linalg.norm(others := total - unit)
+    others = total - unit
+    length = np.linalg.norm(others)
     return float(unit @ others / length) if length > 1e-9 else np.nan
+
+
+def _score_sizes(sizes: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each size as a multiple of the usual one for that many examples, and its score."""
+    moving = sizes > 0
+    if not moving.any():
+        return np.zeros_like(sizes), np.zeros_like(sizes)
+    log_sizes, log_examples = np.log(np.where(moving, sizes, 1)), np.log(examples)
+    allowance = _growth(log_examples[moving], log_sizes[moving]) * log_examples
+    residuals = (log_sizes - allowance)[moving]
+    usual = np.median(residuals)
+    # Little data makes a noisy update, so it is not held to be shorter than the typical client's.
+    excess = log_sizes - usual - np.maximum(allowance, np.median(allowance[moving]))
+    scores = np.maximum(excess, 0) / _spread(residuals - usual, _LOG_SIZE_SPREAD)
+    return np.exp(np.minimum(excess, 700)) * moving, scores * moving
+
+
+def _score_directions(cosines: np.ndarray) -> np.ndarray:
+    """Returns each cosine's score. An update with no direction has NaN, and scores 0."""
+    known = ~np.isnan(cosines)
+    if not known.any():
+        return np.zeros_like(cosines)
+    usual = np.median(cosines[known])
+    scores = (usual - cosines) / _spread(cosines[known] - usual, _COSINE_SPREAD)
+    return np.where(cosines < min(usual / 2, usual), scores, 0)
+
+
+def _growth(log_examples: np.ndarray, log_sizes: np.ndarray) -> float:
+    """Returns the power, from 0 to 1, by which an update's size grows with its examples.
+
+    This is the Theil-Sen slope, the median over pairs of clients. Between like amounts of data it
+    would be noise, so one of a pair must have twice the other's.
+    """
+    step = -(-len(log_sizes) // _MOST_FITTED)
+    across, up = (np.subtract.outer(v[::step], v[::step]) for v in (log_examples, log_sizes))
+    apart = across >= np.log(2)
+    if not apart.any():
+        return 1.0
+    return float(np.clip(np.median(up[apart] / across[apart]), 0, 1))
+
+
+def _spread(deviations: np.ndarray, bounds: tuple[float, float]) -> float:
+    return float(np.clip(1.4826 * np.median(np.abs(deviations)), *bounds))

@@ -1,32 +1,74 @@
-"""Where a run stands."""
+"""Where a run stands: its rounds, what became of each upload, and signs of trouble."""
 
+import collections
+import concurrent.futures
 import dataclasses
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeVar
 
-from fedbeam.reporting.health import Concern, Rejections, RejectionTally, find_concerns
-from fedbeam.reporting.reading import committed_rounds, read_evaluations, read_many
-from fedbeam.reporting.uploads import find_late
-from fedbeam.runs import paths
-from fedbeam.runs.evaluations import Evaluation
+from fedbeam.errors import CorruptRunError, StorageError
+from fedbeam.reporting.display import first_non_finite
+from fedbeam.runs.config import RoundConfig
+from fedbeam.runs.evaluations import Evaluation, list_evaluations, read_evaluation
 from fedbeam.runs.expiry import Expiry
-from fedbeam.runs.history import RoundResult, round_result
+from fedbeam.runs.history import (
+    RoundResult,
+    committed_rounds,
+    late_uploads,
+    read_shards,
+    round_result,
+    select_rounds,
+)
 from fedbeam.runs.records import Commit, RunInfo
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import count_clients, list_uploads
+from fedbeam.runs.uploads import client_name, count_clients, list_waiting
 from fedbeam.storage import Location, StorageOptions
 
+_Key = TypeVar("_Key")
+_Record = TypeVar("_Record")
+
+_REQUESTS = 32
+_BATCH = 4 * _REQUESTS
 _RECENT_ROUNDS = 20
 # Finding a round's late uploads takes a listing of all its uploads.
 _MOST_UPLOADS_LISTED = 100_000
+_JUMP = 3.0
+_ROUNDS_COMPARED, _FEWEST_COMPARED = 10, 3
+_REJECTED_SHARE = 0.25
+_EXAMPLES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Concern:
+    """A sign of trouble in one round."""
+
+    round: int
+    text: str
+
+
+@dataclasses.dataclass
+class Rejections:
+    """The uploads that were rejected for one reason."""
+
+    reason: str
+    count: int = 0
+    last_round: int = 0
+    clients: list[str] = dataclasses.field(default_factory=list)
+    """A few of the latest."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Status:
+    """A run's rounds, its signs of trouble and its open round."""
+
     info: RunInfo
+    config: RoundConfig
+    """The open round's."""
     round: int
     """The last committed one."""
     waiting: int
-    """The clients that have uploaded to the open round."""
+    """How many clients the open round would use if it began now."""
     rounds: list[RoundResult]
     late: dict[int, int | None]
     """By round; `None` where they have expired, or were not counted."""
@@ -36,16 +78,19 @@ class Status:
 
 
 def status(run: Location, *, all: bool = False, storage_options: StorageOptions = None) -> Status:
-    """The last 20 rounds and evaluations, or all."""
+    """Returns where a run stands.
+
+    Args:
+        run: The run's folder, as a path or URL.
+        all: Whether to read every round and evaluation, and not only the last 20 of each.
+        storage_options: Arguments for the run's fsspec file system.
+
+    Raises:
+        RunError: The folder is no run, or one of its records is damaged.
+    """
     opened = Run.open(run, storage_options)
-    committed, expiry = committed_rounds(opened), Expiry.read(opened)
-    rounds = list(
-        read_many(
-            opened,
-            lambda round: round_result(opened, opened.commit(round), expiry),
-            committed if all else committed[-_RECENT_ROUNDS:],
-        )
-    )
+    committed = committed_rounds(opened)
+    rounds = list(read_results(opened, committed if all else committed[-_RECENT_ROUNDS:]))
     tally = RejectionTally()
     for result in rounds:
         tally.add(result)
@@ -53,11 +98,11 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
     counted = kept if all else list(_quick_to_list(kept))
     late: dict[int, int | None] = dict.fromkeys(result.round for result in rounds)
     late.update(read_many(opened, lambda commit: _count_late(opened, commit), counted))
-    open_uploads = list_uploads(opened.folder / paths.uploads(committed.stop))
     return Status(
         info=opened.info,
+        config=opened.config(),
         round=committed.stop - 1,
-        waiting=count_clients(open_uploads),
+        waiting=count_clients(list_waiting(opened, committed.stop)),
         rounds=rounds,
         late=late,
         rejections=tally.commonest_first(),
@@ -67,7 +112,7 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
 
 
 def _quick_to_list(commits: Sequence[Commit]) -> Iterator[Commit]:
-    """The last round, and as many before it as fit the limit."""
+    """Yields the last commit, and as many before it as fit the limit on listing."""
     listed = 0
     for commit in reversed(commits):
         if listed and listed + commit.counts.listed > _MOST_UPLOADS_LISTED:
@@ -77,5 +122,142 @@ def _quick_to_list(commits: Sequence[Commit]) -> Iterator[Commit]:
 
 
 def _count_late(run: Run, commit: Commit) -> tuple[int, int | None]:
-    late = find_late(run, commit)
+    late = _find_late(run, commit)
     return commit.round, None if late is None else len(late)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Upload:
+    """What became of one upload."""
+
+    client: str
+    verdict: Literal["accepted", "rejected", "excluded", "duplicate", "late", "waiting"]
+    bytes: int | None = None
+    reason: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundUploads:
+    """The uploads of one round."""
+
+    round: int
+    result: RoundResult | None
+    """`None` for the open round."""
+    uploads: list[Upload] | None
+    """`None` once they have expired."""
+
+
+def round_uploads(
+    run: Location, round: int, *, storage_options: StorageOptions = None
+) -> RoundUploads:
+    """Lists the uploads of a committed round, or of the open one."""
+    opened = Run.open(run, storage_options)
+    committed = committed_rounds(opened)
+    select_rounds(opened, round, range(committed.start, committed.stop + 1))
+    if round not in committed:
+        waiting = sorted(list_waiting(opened, round, versions=True).items())
+        uploads = [Upload(client_name(path), "waiting", version[0]) for path, version in waiting]
+        return RoundUploads(round, None, uploads)
+    result = round_result(opened, opened.commit(round))
+    expired = result.rejected is None
+    return RoundUploads(
+        round, result, None if expired else list(_list_verdicts(opened, result.commit))
+    )
+
+
+def _find_late(run: Run, commit: Commit) -> list[str] | None:
+    """Returns a round's late uploads, or `None` if they have expired or are out of reach."""
+    try:
+        return late_uploads(run, commit)
+    except StorageError:
+        if run.folder.relative_path(run.resolve(commit.uploads)) is None:
+            return None
+        raise
+    except CorruptRunError:
+        if commit.round <= Expiry.read(run).uploads:
+            return None
+        raise
+
+
+def _list_verdicts(run: Run, commit: Commit) -> Iterator[Upload]:
+    for listing, verdicts in read_shards(run, commit):
+        for path, size in zip(listing.uploads, verdicts.sizes, strict=True):
+            reason = verdicts.reasons.get(path)
+            yield Upload(client_name(path), "rejected" if reason else "accepted", size, reason)
+        yield from (Upload(client_name(path), "excluded") for path in listing.excluded)
+        for path in listing.duplicates:
+            yield Upload(client_name(path), "duplicate", reason=f"{path} is its second file")
+    yield from (Upload(client_name(path), "late") for path in _find_late(run, commit) or ())
+
+
+class RejectionTally:
+    """Groups the rejections of many rounds by reason."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, Rejections] = {}
+
+    def add(self, result: RoundResult) -> None:
+        """Adds a round's rejections. Rounds must come in order."""
+        for client, reason in (result.rejected or {}).items():
+            group = self._groups.setdefault(reason, Rejections(reason))
+            group.count, group.last_round = group.count + 1, result.round
+            if client not in group.clients:
+                group.clients = [*group.clients, client][-_EXAMPLES:]
+
+    def commonest_first(self) -> list[Rejections]:
+        return sorted(self._groups.values(), key=lambda group: (-group.count, group.reason))
+
+
+def find_concerns(rounds: Sequence[RoundResult]) -> Iterator[Concern]:
+    """Yields the signs of trouble. One that lasts is named only in the round where it starts."""
+    moves: collections.deque[float] = collections.deque(maxlen=_ROUNDS_COMPARED)
+    before: dict[str, str] = {}
+    for result in rounds:
+        found = _signs(result, statistics.median(moves) if len(moves) >= _FEWEST_COMPARED else 0)
+        yield from (Concern(result.round, found[sign]) for sign in found if sign not in before)
+        before = found
+        if result.commit.moved is not None:
+            moves.append(result.commit.moved)
+
+
+def _signs(result: RoundResult, usual_move: float) -> dict[str, str]:
+    """Returns a sentence for each kind of trouble in a round."""
+    signs = {}
+    counts, moved = result.commit.counts, result.commit.moved or 0
+    if 0 < _JUMP * usual_move < moved:
+        signs["jump"] = (
+            f"The model moved {moved / usual_move:,.1f} times as far as usual. "
+            f"See `fedbeam status RUN --round {result.round} --outliers`."
+        )
+    read = counts.accepted + counts.rejected
+    if counts.rejected > _REJECTED_SHARE * read:
+        signs["rejections"] = (
+            f"{counts.rejected:,} of {read:,} uploads were rejected. "
+            f"See `fedbeam status RUN --round {result.round}`."
+        )
+    for name, value in result.metrics.items():
+        if found := first_non_finite(value):
+            verb = "holds" if isinstance(value, list) else "is"
+            signs.setdefault("non-finite", f"The metric {name} {verb} {found}.")
+    return signs
+
+
+def read_many(run: Run, read: Callable[[_Key], _Record], keys: Sequence[_Key]) -> Iterator[_Record]:
+    """Yields each key's record, in order. A bucket is asked for many at once, as it is slow."""
+    if run.folder.is_local:
+        yield from map(read, keys)
+        return
+    with concurrent.futures.ThreadPoolExecutor(_REQUESTS) as pool:
+        for start in range(0, len(keys), _BATCH):
+            yield from pool.map(read, keys[start : start + _BATCH])
+
+
+def read_results(run: Run, rounds: range) -> Iterator[RoundResult]:
+    expiry = Expiry.read(run)
+    return read_many(run, lambda round: round_result(run, run.commit(round), expiry), rounds)
+
+
+def read_evaluations(run: Run, most: int | None = None) -> list[Evaluation]:
+    """Returns the `most` evaluations of the latest rounds, by default all."""
+    keys = list_evaluations(run)[-most if most else 0 :]
+    return list(read_many(run, lambda key: read_evaluation(run, *key), keys))

@@ -12,9 +12,9 @@ from tensorboardX.proto.event_pb2 import Event
 
 from fedbeam.errors import StorageError, UsageError
 from fedbeam.formats.tfrecord import encode_record
-from fedbeam.reporting.metrics import curves
-from fedbeam.reporting.reading import committed_rounds, read_many
-from fedbeam.runs.history import read_metrics
+from fedbeam.reporting.display import curves
+from fedbeam.reporting.status import read_many
+from fedbeam.runs.history import committed_rounds, read_metrics
 from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
 
@@ -24,6 +24,8 @@ _FILE_NAME = re.compile(r"events\.out\.tfevents\.[0-9]+\.fedbeam-(\w+)-([0-9]+)"
 
 
 class EventFiles:
+    """A folder of event files that follows one run."""
+
     def __init__(
         self, run: Location, folder: Location, *, storage_options: StorageOptions = None
     ) -> None:

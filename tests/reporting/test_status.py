@@ -6,9 +6,10 @@ import sys
 import pytest
 
 import fedbeam
-from fedbeam.reporting.uploads import round_uploads
+from fedbeam.reporting.status import round_uploads
 from fedbeam.runs.evaluations import Evaluation, write_evaluation
 from fedbeam.runs.run import Run
+from fedbeam.steps.init import import_savepoint
 from tests.reporting.histories import HOSTILE, LOSS, committed_metrics, extend
 from tests.support.corpus import Case
 from tests.support.faults import FaultyFileSystem
@@ -170,3 +171,11 @@ assert not {{"tensorflow", "apache_beam", "matplotlib"}} & set(sys.modules)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_uploads_from_before_an_imported_state_are_not_waiting(run):
+    import_savepoint(Run.open(run), (run / "rounds/000002/savepoint.ckpt").read_bytes())
+    (run / "uploads/000004/fresh.ckpt").write_bytes(b"12345")
+
+    assert fedbeam.status(run).waiting == 1
+    assert [(each.client, each.bytes) for each in round_uploads(run, 4).uploads] == [("fresh", 5)]

@@ -14,8 +14,7 @@ from fedbeam.cli.printing import byte_size, counted, metric_value, say, say_json
 from fedbeam.errors import UsageError
 
 if TYPE_CHECKING:
-    from fedbeam.reporting.inspection import Comparison, Inspection
-    from fedbeam.reporting.tensors import TensorSummary
+    from fedbeam.reporting.inspection import Comparison, Inspection, TensorSummary
 
 EXAMPLE = "fedbeam inspect runs/digits/uploads/000007/client-13.ckpt --plan runs/digits/plan.pb"
 

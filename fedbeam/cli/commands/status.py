@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
             round_views.outlier_rows,
         )
     elif arguments.round is not None:
-        from fedbeam.reporting.uploads import round_uploads
+        from fedbeam.reporting.status import round_uploads
 
         _show(
             arguments,

@@ -1,4 +1,4 @@
-"""Turns the values of metrics.json into numbers to draw, and its names into short ones."""
+"""Prepares metrics and names to be shown: numbers to draw, short names and safe text."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -12,7 +12,7 @@ _BOOKKEEPING = re.compile(r"total_rounds|(num_batches|update_non_finite)\Z")
 
 
 def curves(value: Any) -> dict[str, float]:
-    """A metric's numbers, by the suffix that tells them apart. Text has none."""
+    """Returns a metric's numbers, by the suffix that tells them apart. Text has none."""
     elements = list(_flattened(value))
     if not elements or any(isinstance(e, str) and e not in _NON_FINITE for e in elements):
         return {}
@@ -29,17 +29,17 @@ def first_non_finite(value: Any) -> str | None:
 
 
 def tells_quality(name: str) -> bool:
-    """TFF's running totals do not: they lag behind the round's own numbers, or repeat them."""
+    """Whether a metric measures the model. TFF's running totals do not, as they lag behind."""
     return bool(_QUALITY.search(name.rpartition("/")[2])) and "total_rounds" not in name
 
 
 def by_interest(names: Iterable[str]) -> list[str]:
-    """Each name once: first the metrics of the model's quality, and last the bookkeeping."""
+    """Returns each name once: first those of the model's quality, and last the bookkeeping."""
     return sorted(set(names), key=lambda n: (bool(_BOOKKEEPING.search(n)), not tells_quality(n), n))
 
 
 def main_metrics(rounds: Iterable[dict[str, Any]], count: int) -> dict[str, str]:
-    """The most telling metrics of these rounds, each with a short name."""
+    """Returns the names of these rounds' most telling metrics, each with a short form."""
     names = by_interest(name for metrics in rounds for name in metrics)
     names = [n for n in names if not _BOOKKEEPING.search(n)] or names
     return {name: _short_name(name, names[:count]) for name in names[:count]}
@@ -60,3 +60,8 @@ def _flattened(value: Any) -> Iterator[Any]:
             yield from _flattened(item)
     else:
         yield value
+
+
+def printable(text: str) -> str:
+    """Returns the text with escapes for whatever is hidden, reorders it or steers a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
