@@ -12,14 +12,14 @@ from fedbeam.errors import PlanError, RoundError
 from fedbeam.protos import plan_pb2 as pb
 from fedbeam.protos import tensors_pb2
 
-_MEAN, _WEIGHTED_MEAN = "federated_mean", "federated_weighted_mean"
-_PLAIN: dict[str, Literal["sum", "min", "max"]] = {
+MEAN, WEIGHTED_MEAN = "federated_mean", "federated_weighted_mean"
+PLAIN: dict[str, Literal["sum", "min", "max"]] = {
     "federated_sum": "sum",
     "federated_min": "min",
     "federated_max": "max",
-    _MEAN: "sum",
+    MEAN: "sum",
 }
-_SECURE: dict[str, Literal["bit width", "maximum input", "modulus"]] = {
+SECURE: dict[str, Literal["bit width", "maximum input", "modulus"]] = {
     "federated_secure_sum_bitwidth": "bit width",
     "federated_secure_sum": "maximum input",
     "federated_secure_modular_sum": "modulus",
@@ -39,8 +39,8 @@ def finish(configs: Iterable[pb.ServerAggregationConfig], totals: Tensors, count
     aggregate = {}
     for config in configs:
         total = totals[name := config.output_tensors[0].name]
-        divisor = count if config.intrinsic_uri == _MEAN else None
-        if config.intrinsic_uri == _WEIGHTED_MEAN:
+        divisor = count if config.intrinsic_uri == MEAN else None
+        if config.intrinsic_uri == WEIGHTED_MEAN:
             weight = config.intrinsic_args[1].input_tensor.name
             if (divisor := totals[_weight_total(weight)].item()) == 0:
                 raise RoundError(
@@ -60,22 +60,22 @@ def _terms(config: pb.ServerAggregationConfig) -> list[Term]:
         raise PlanError(
             f"it uses {uri}, an intrinsic of analytics plans, which fedbeam does not run"
         )
-    if uri not in (*_PLAIN, *_SECURE, _WEIGHTED_MEAN):
+    if uri not in (*PLAIN, *SECURE, WEIGHTED_MEAN):
         raise PlanError(f"it uses the unknown intrinsic {uri}")
-    second = [] if uri in _PLAIN else ["state_tensor" if uri in _SECURE else "input_tensor"]
+    second = [] if uri in PLAIN else ["state_tensor" if uri in SECURE else "input_tensor"]
     kinds = [argument.WhichOneof("arg") for argument in arguments]
     if kinds != ["input_tensor", *second] or len(config.output_tensors) != 1:
         raise PlanError(f"its {uri} has the wrong arguments or outputs")
     source = _spec(arguments[0].input_tensor)
-    allowed = "iu" if uri in _SECURE else "f" if uri in (_MEAN, _WEIGHTED_MEAN) else "iuf"
+    allowed = "iu" if uri in SECURE else "f" if uri in (MEAN, WEIGHTED_MEAN) else "iuf"
     if source.dtype.kind not in allowed + "c" * (uri == "federated_sum") or source.size is None:
         what = "a mean over integers" if "mean" in uri and source.dtype.kind in "iu" else uri
         raise PlanError(f"it takes {what} of {source.name}, which is {source.type}")
     total = dataclasses.replace(source, name=config.output_tensors[0].name)
-    if uri in _PLAIN:
-        return [Term(_PLAIN[uri], source, total)]
-    if uri in _SECURE:
-        secure = SecureSum(_SECURE[uri], arguments[1].state_tensor.name)
+    if uri in PLAIN:
+        return [Term(PLAIN[uri], source, total)]
+    if uri in SECURE:
+        secure = SecureSum(SECURE[uri], arguments[1].state_tensor.name)
         return [Term("sum", source, total, secure=secure)]
     weight = _spec(arguments[1].input_tensor)
     if weight.shape != () or weight.dtype.kind not in "iuf":
