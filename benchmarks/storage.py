@@ -21,7 +21,7 @@ import fedbeam
 from benchmarks.timing import seconds
 from fedbeam import checkpoints
 from fedbeam.runs.uploads import _shard_size
-from fedbeam.steps import committing, stepping
+from fedbeam.steps.round import apply, fold_shard
 from fedbeam.storage import Folder
 from tests.support import cloud, plans
 
@@ -85,14 +85,14 @@ def latency() -> None:
 def measure_round(folder: Folder, parameters: int, uploads: int, shards: int) -> Costs:
     size = start_run(folder, parameters, uploads, shard_size=uploads // shards)
     attempt, partials = fedbeam.begin_round(folder), []
-    committing.fold_for_commit(attempt, attempt.shards[0])  # Loads the plan.
+    fold_shard(attempt.shards[0])  # Loads the plan.
     fold = seconds(
-        lambda: partials.extend(committing.fold_for_commit(attempt, s) for s in attempt.shards),
+        lambda: partials.extend(fold_shard(s) for s in attempt.shards),
         time.process_time,
     )
     # Each partial eleven times, less each once, leaves out the server step's fixed cost.
     _, once, often = (
-        seconds(functools.partial(stepping.step, attempt, partials * times), time.process_time)
+        seconds(functools.partial(apply, partials * times), time.process_time)
         for times in (1, 1, 11)
     )
     return Costs(size, fold / uploads, (often - once) / (10 * shards))

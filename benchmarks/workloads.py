@@ -15,7 +15,7 @@ import fedbeam
 from benchmarks.timing import DISTINCT_BYTES, REPEATS, repeat, seconds
 from fedbeam import checkpoints
 from fedbeam.checkpoints import TensorSpec
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import open_plan
 from fedbeam.protos.tensors_pb2 import DT_FLOAT
 
 # Federated Compute's builder made the plans in this folder. The others are compiled on first use.
@@ -48,7 +48,7 @@ class Workload:
 
     @functools.cached_property
     def update(self) -> dict[str, np.ndarray]:
-        return _random_tensors(Plan(self.plan).aggregation.inputs.values())
+        return _random_tensors(open_plan(self.plan).aggregation.inputs.values())
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
@@ -78,7 +78,7 @@ class Workload:
         self, run: pathlib.Path, uploads: Sequence[str] = (), rounds: int = 1
     ) -> pathlib.Path:
         """A new run, whose first rounds have these uploads."""
-        state = checkpoints.encode(_random_tensors(Plan(self.plan).state.values()))
+        state = checkpoints.encode(_random_tensors(open_plan(self.plan).state.values()))
         fedbeam.init_run(run, plan=self.plan, checkpoint=state, min_clients=1)
         for round in range(1, rounds + 1):
             (folder := run / "uploads" / f"{round:06d}").mkdir(parents=True)
@@ -119,9 +119,9 @@ def _random_tensors(specs: Iterable[TensorSpec]) -> dict[str, np.ndarray]:
 
 def _subtracting(plan: bytes) -> bytes:
     """The same work, but no plain sum: the float accumulators subtract."""
-    opened = Plan(plan)
+    opened = open_plan(plan)
     graph = opened.roles["shard"][0]
-    nodes = graph.under([opened.v1.aggregate_into_accumulators_op])
+    nodes = graph.under([opened.ops.aggregate_into_accumulators_op])
     for node in nodes:
         if node.op == "AddV2" and node.attr["T"].type == DT_FLOAT:
             node.op = "Sub"

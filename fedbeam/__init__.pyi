@@ -3,7 +3,7 @@ from .compiler import compile_plan as compile_plan
 from .compiler import make_measurement as make_measurement
 from .compiler import make_metric as make_metric
 from .compiler import make_tensor_spec_from_tensor as make_tensor_spec_from_tensor
-from .engine.session import Session as Session
+from .engine.plans.session import Session as Session
 from .errors import FedbeamError as FedbeamError
 from .errors import NotReadyError as NotReadyError
 from .pipelines.evaluate import evaluate as evaluate

@@ -35,6 +35,10 @@ def gunzip(data: Buffer, limit: int = NO_LIMIT) -> Buffer:
     return data
 
 
+def too_large(limit: int) -> TooLargeError:
+    return TooLargeError(f"too large: the file has more than {limit:,} bytes")
+
+
 def _inflate_as_claimed(data: memoryview, limit: int) -> bytes:
     """Returns the content, trying first with the size that the gzip's last bytes claim.
 

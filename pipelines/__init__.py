@@ -1,1 +1,1 @@
-"""Whole jobs, one for each verb. `fedbeam` exports them."""
+"""The verbs that run Beam jobs. `fedbeam` exports them."""

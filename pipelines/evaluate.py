@@ -3,12 +3,12 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
 from fedbeam.clients.population import Client, find_population
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import Plan
 from fedbeam.errors import CheckpointError, DataError, RoundError, UsageError
 from fedbeam.pipelines.runners.direct import cores
 from fedbeam.pipelines.runners.launcher import Launcher
@@ -16,14 +16,13 @@ from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.runs import evaluations, records
 from fedbeam.runs.evaluations import Evaluation
-from fedbeam.runs.history import select_savepoints
+from fedbeam.runs.history import Rounds, select_savepoints
 from fedbeam.runs.run import Run
 from fedbeam.steps.check import Source, read_plan, read_source
+from fedbeam.steps.evaluate import Evaluator, evaluation_state
 from fedbeam.steps.init import init_run
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 from fedbeam.transforms.evaluate import EvaluateRounds
-from fedbeam.transforms.evaluating import Evaluator
-from fedbeam.transforms.evaluation_state import evaluation_state
 from fedbeam.transforms.simulate import load_trainer
 
 _LOG = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ def evaluate(
     run: Location,
     plan: Source,
     data: Location,
-    rounds: str | int | Iterable[int] | None = None,
+    rounds: Rounds = None,
     options: BeamOptions = None,
     *,
     checkpoint: Source | None = None,
@@ -46,10 +45,25 @@ def evaluate(
     on_setback: Callable[[str], None] = _LOG.warning,
     progress: Progress | None = None,
 ) -> list[Evaluation]:
-    """Evaluates `rounds`, by default the last, and stores the results with the run.
+    """Runs an evaluation plan on past rounds' models, and stores the results with the run.
 
-    Every round gets the same clients: all those in `data`, or a sample of `clients`. `checkpoint`
-    is the plan's own initial state, by default the initial.ckpt beside it.
+    Args:
+        run: The run's path or URL.
+        plan: The evaluation plan: a path, a URL or its content.
+        data: A folder with each client's examples in `<client>.tfrecord`.
+        rounds: Such as `3` or `"0-30"`; by default the last. Each gets the same clients.
+        options: Beam's options.
+        checkpoint: The plan's own initial state; by default the initial.ckpt beside it.
+        clients: How many clients to sample; by default all.
+        seed: Decides the sample.
+        name: The results' name. They replace earlier ones of that name.
+        phase: The plan's server phase, "v1" or "v2".
+        storage_options: Arguments for the fsspec file system.
+        on_setback: Gets a line about each client that failed.
+        progress: Called now and then with how many rounds are done, and how many there are.
+
+    Raises:
+        RoundError: Some round has no evaluation. The others' results are stored.
     """
     launcher = Launcher(options)
     if name is not None and not evaluations.NAME.fullmatch(name):
@@ -75,11 +89,11 @@ def evaluate(
         )
         scratch = Run.open(space)
         sample = _sample(scratch, folder, clients, seed)
-        evaluator = Evaluator(opened, scratch, folder, name or _name(loaded, folder, sample))
-        with reporting(progress, evaluator.finished_rounds, len(numbers)):
-            job = EvaluateRounds(evaluator, numbers, sample)
+        evaluator = Evaluator(opened, scratch, name or _name(loaded, folder, sample))
+        with reporting(progress, evaluator.count_finished, len(numbers)):
+            job = EvaluateRounds(evaluator, numbers, folder, sample)
             launcher.run(job, name=f"evaluate-{numbers[0]}-{numbers[-1]}", workers=cores())
-        _report_setbacks(evaluator, numbers, on_setback)
+        _report_failures(evaluator, numbers, folder, on_setback)
     return [evaluations.read_evaluation(opened, number, evaluator.name) for number in numbers]
 
 
@@ -108,14 +122,14 @@ def _sample(scratch: Run, data: Folder, count: int | None, seed: int) -> list[Cl
 
 
 def _name(plan: Plan, data: Folder, sample: list[Client]) -> str:
-    """Another plan or sample gets another name, so it replaces no result and joins no curve."""
+    """Returns a name that differs for another plan or sample, so that it replaces no result."""
     request = [records.sha256(plan.data), data.url, sorted(client.name for client in sample)]
     words = re.findall("[A-Za-z0-9]+", data.url.rpartition("/")[2][:60])
     return "-".join([*words, records.sha256(records.dump(request))[:6]])
 
 
-def _report_setbacks(
-    evaluator: Evaluator, rounds: list[int], on_setback: Callable[[str], None]
+def _report_failures(
+    evaluator: Evaluator, rounds: list[int], data: Folder, on_setback: Callable[[str], None]
 ) -> None:
     errors, reported = {}, set()
     for round in rounds:
@@ -123,14 +137,14 @@ def _report_setbacks(
         if outcome.error:
             errors[round] = outcome.error
             continue
-        for failure in outcome.failures:
+        for failure in outcome.failures.items():
             if failure not in reported:
                 reported.add(failure)
-                on_setback(f"Round {round}: client {failure.client} failed: {failure.reason}")
+                on_setback(f"Round {round}: client {failure[0]} failed: {failure[1]}")
     if errors:
         first = min(errors)
         stored = " The other rounds' results are stored." if len(errors) < len(rounds) else ""
         raise RoundError(
             f"{len(errors):,} of {len(rounds):,} rounds have no evaluation, first round {first}."
-            f" {errors[first]} Check that {evaluator.data} holds what the plan reads.{stored}"
+            f" {errors[first]} Check that {data} holds what the plan reads.{stored}"
         )

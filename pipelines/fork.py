@@ -2,25 +2,25 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import distance
-from fedbeam.engine.check import plan_noise
-from fedbeam.engine.screening import Screen, checksum
-from fedbeam.errors import CorruptRunError, DataError, FedbeamError, RunError
-from fedbeam.pipelines.round import begin_attempt, run_attempt
+from fedbeam.errors import CorruptRunError, DataError, RunError
+from fedbeam.pipelines.round import already_done, run_attempt
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress
 from fedbeam.runs import commits, paths
+from fedbeam.runs.attempts import Attempt
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, read_shards, select_rounds
 from fedbeam.runs.records import Commit, Fingerprints, Parent
 from fedbeam.runs.run import Run, run_folder
 from fedbeam.runs.uploads import cut_into_shards
 from fedbeam.steps.init import create_run
-from fedbeam.steps.tasks import load_aggregation, load_plan
+from fedbeam.steps.rereading import reread
+from fedbeam.steps.tasks import load_plan, load_task
 from fedbeam.storage import Folder, Listing, Location, StorageOptions
 
 _COPY_BATCH_BYTES = 64 << 20
@@ -29,6 +29,8 @@ _COPY_BATCH_FILES = 1024
 
 @dataclasses.dataclass(frozen=True)
 class ForkResult:
+    """Where a fork is, and what redoing its first round came to."""
+
     run: str
     open_round: int
     redone: RoundResult | None = None
@@ -46,31 +48,63 @@ def fork(
     storage_options: StorageOptions = None,
     progress: Progress | None = None,
 ) -> ForkResult:
-    """The new run needs nothing of the old one, and its first round has the number `round`."""
+    """Starts a new run from the state before a round. The new run needs nothing of the old one.
+
+    After an interruption, the same call finishes the fork.
+
+    Args:
+        run: The parent's path or URL.
+        new: The new run's.
+        round: The new run's first round.
+        exclude: Clients without whom that round is redone, from a copy of the others' uploads.
+        options: Beam's options, for that round.
+        storage_options: Arguments for the fsspec file system.
+        progress: As for `run_round`.
+
+    Raises:
+        RunError: `new` holds another run, the round has expired, or the fork would undo noise.
+    """
     launcher = Launcher(options)
     parent = Run.open(run, storage_options)
     folder = run_folder(parent.open_beside(new))
-    exclude = [exclude] if isinstance(exclude, str) else list(exclude)
     _check(parent, folder, round, redo=bool(exclude))
+    plan = load_plan(parent)
+    child = _earlier_try(parent, folder, round)
+    if child is None:
+        commits.require_free(folder, plan.data)
     state = _read_state(parent, round)
     origin = round - 1, Parent(str(parent), parent.info.id)
     if not exclude:
-        create_run(folder, parent.config(), load_plan(parent), state, *origin)
+        child = child or create_run(folder, parent.config(), plan, state, *origin)
+        if commits.open_round(child) != round:
+            raise commits.already_a_run(folder)
         return ForkResult(str(folder), round)
 
-    commit, source = parent.commit(round), paths.uploads(round)
+    commit = parent.commit(round)
     launcher.require_runnable(folder)
     listing, kept = _choose_uploads(parent, commit, exclude)
-    try:
-        _copy_uploads(parent, commit, kept, folder / source)
-    except FedbeamError:
-        folder.delete(source, kept)
-        raise
-    child = create_run(folder, parent.config(), load_plan(parent), state, *origin)
-    # With the whole listing, so that the others keep their shards and add up as they did.
-    attempt = begin_attempt(child, round, source, listing, left_out=listing.keys() - kept.keys())
-    redone = run_attempt(attempt, launcher, progress)
+    if child is None or commits.open_round(child) == round:
+        _copy_uploads(parent, commit, kept, folder / paths.uploads(round))
+        child = child or create_run(folder, commit.config, plan, state, *origin)
+        # With the whole listing, so that the others keep their shards and add up as they did.
+        left_out = listing.keys() - kept.keys()
+        attempt = Attempt.begin(child, round, paths.uploads(round), listing, left_out=left_out)
+        redone = run_attempt(attempt, launcher, progress)
+    else:
+        redone = already_done(child, round)
+        used = {path for shard, _ in read_shards(child, redone.commit) for path in shard.uploads}
+        if used != kept.keys():
+            raise commits.already_a_run(folder)
     return ForkResult(str(folder), round + 1, redone, _distance(parent, commit, child, redone))
+
+
+def _earlier_try(parent: Run, folder: Folder, round: int) -> Run | None:
+    """Returns the run in the folder, if it is this same fork and has not gone on."""
+    if not folder.exists(paths.RUN):
+        return None
+    child = Run.open(folder)
+    origin = child.info.parent and child.info.parent.id, child.info.first_round
+    return child if origin == (parent.info.id, round - 1) and child.last_round() <= round else None
 
 
 def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
@@ -78,11 +112,9 @@ def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
     # Not the search for the last commit: a fork is how to get out from behind a lost one.
     if round < first or not parent.is_committed(round if redo else round - 1):
         select_rounds(parent, round, range(first, parent.last_round() + (1 if redo else 2)))
-    plan = load_plan(parent)
-    commits.require_free(folder, plan.data)
-    if parent.folder.relative_path(folder) is not None:
+    if parent.folder.relative_path(folder):
         raise RunError(f"{folder} lies inside the run {parent}. Put the fork beside it.")
-    if plan_noise(plan).in_state:
+    if load_plan(parent).noise.in_state:
         raise RunError(
             f"The plan of {parent} keeps its noise seed in its state, so a fork would draw the "
             "parent's noise again, and the two models' difference would have none. Start a new "
@@ -114,7 +146,9 @@ def _read_state(parent: Run, round: int) -> dict[str, bytes]:
     }
 
 
-def _choose_uploads(run: Run, commit: Commit, exclude: list[str]) -> tuple[Listing, Fingerprints]:
+def _choose_uploads(
+    run: Run, commit: Commit, exclude: Collection[str]
+) -> tuple[Listing, Fingerprints]:
     """Returns the round's listing, and its accepted uploads less the excluded ones."""
     listing: Listing = {}
     accepted: Fingerprints = {}
@@ -123,7 +157,8 @@ def _choose_uploads(run: Run, commit: Commit, exclude: list[str]) -> tuple[Listi
         accepted |= verdicts.accepted(shard)
     others = {path for shard in cut_into_shards(listing, exclude, None) for path in shard.uploads}
     kept = {path: receipt for path, receipt in accepted.items() if path in others}
-    if len(kept) < (needed := run.config().settings.min_clients):
+    needed = commit.config.settings.min_clients
+    if len(kept) < needed:
         raise RunError(
             f"Without those clients round {commit.round} has {len(kept)} good uploads, and the run "
             f"needs {needed}. Exclude fewer, or fork without --exclude."
@@ -132,29 +167,21 @@ def _choose_uploads(run: Run, commit: Commit, exclude: list[str]) -> tuple[Listi
 
 
 def _copy_uploads(run: Run, commit: Commit, uploads: Fingerprints, target: Folder) -> None:
-    batch: dict[str, bytes] = {}
-    size = 0
-    for path, data in _read_unchanged(run, commit, uploads):
-        batch[path], size = data, size + len(data)
+    source, task = run.resolve(commit.uploads), load_task(run, commit.config, None)
+    missing, batch, size = dict(uploads), {}, 0
+    for path, content, _ in reread(task, source, uploads):
+        batch[path], size = bytes(content), size + len(content)
+        del missing[path]
         if size >= _COPY_BATCH_BYTES or len(batch) >= _COPY_BATCH_FILES:
             target.write_all(batch)
             batch, size = {}, 0
-    target.write_all(batch)
-
-
-def _read_unchanged(run: Run, commit: Commit, uploads: Fingerprints) -> Iterator[tuple[str, bytes]]:
-    folder, aggregation = run.resolve(commit.uploads), load_aggregation(run, commit.inputs)
-    screen = Screen(aggregation)
-    sizes = {path: size for path, (size, _) in uploads.items()}
-    for path, data in zip(uploads, folder.read_each(sizes, aggregation.upload_limit), strict=True):
-        with contextlib.suppress(DataError):
-            if data and (len(data), checksum(data, screen.open(data))) == uploads[path]:
-                yield path, bytes(data)
-                continue
+    if missing:
+        target.delete("", uploads)
         raise CorruptRunError(
-            f"The upload {folder.locate(path)} changed after it was counted. "
-            "Restore it from a backup, or exclude it too."
+            f"The upload {source.locate(next(iter(missing)))} changed after it was counted, or "
+            "is gone. Restore it from a backup, or exclude it too."
         )
+    target.write_all(batch)
 
 
 def _distance(parent: Run, commit: Commit, child: Run, redone: RoundResult) -> float | None:

@@ -1,8 +1,6 @@
 """Recomputes past rounds, as one Beam job, and compares them with what was committed."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable
 
 import apache_beam as beam
 
@@ -12,14 +10,13 @@ from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.runs import paths, records
-from fedbeam.runs.attempts import Shard
 from fedbeam.runs.expiry import Expiry
-from fedbeam.runs.history import select_rounds
+from fedbeam.runs.history import Rounds, select_rounds
 from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
 from fedbeam.steps.replay import Replayer, RoundReplay
 from fedbeam.storage import Location, StorageOptions
-from fedbeam.transforms.round import FoldShards
+from fedbeam.transforms.round import Aggregate
 from fedbeam.transforms.spreading import Spread
 
 _ROUNDS_TO_FILL_A_CLUSTER = 100
@@ -27,6 +24,8 @@ _ROUNDS_TO_FILL_A_CLUSTER = 100
 
 @dataclasses.dataclass(frozen=True)
 class ReplayResult:
+    """What a replay found for each round."""
+
     rounds: list[RoundReplay]
 
     @property
@@ -37,13 +36,24 @@ class ReplayResult:
 
 def replay(
     run: Location,
-    rounds: str | int | Iterable[int] | None = None,
+    rounds: Rounds = None,
     options: BeamOptions = None,
     *,
     storage_options: StorageOptions = None,
     progress: Progress | None = None,
 ) -> ReplayResult:
-    """Replays `rounds`, such as `"3-7"`; by default all. It leaves the run as it was."""
+    """Recomputes past rounds, and compares them with their commits. The run is left as it was.
+
+    Args:
+        run: The run's path or URL.
+        rounds: Such as `3` or `"3-7"`; by default all.
+        options: Beam's options.
+        storage_options: Arguments for the fsspec file system.
+        progress: Called now and then with how many rounds are done, and how many there are.
+
+    Returns:
+        What was found for each round. A round that differs raises no error.
+    """
     launcher = Launcher(options)
     opened = Run.open(run, storage_options)
     # From a listing, since the search for the last commit stops at a lost one.
@@ -51,7 +61,7 @@ def replay(
     last = next((r for r in reversed(known) if _was_committed(opened, r)), opened.info.first_round)
     numbers = select_rounds(opened, rounds, range(opened.info.first_round + 1, last + 1))
     expiry = Expiry.read(opened)
-    shards, found = [], {}
+    shard_counts, found = {}, {}
     for number in numbers:
         try:
             commit = _chained_commit(opened, number, last)
@@ -59,8 +69,8 @@ def replay(
             found[number] = RoundReplay(number, "differs", [f"Broken commit chain: {error}"])
             continue
         if not expiry.prevents_replay(number):
-            shards.append([Shard(number, position) for position in range(commit.counts.shards)])
-    recomputed = _recompute(opened, shards, launcher, progress) if shards else {}
+            shard_counts[number] = commit.counts.shards
+    recomputed = _recompute(opened, shard_counts, launcher, progress) if shard_counts else {}
     expiry = Expiry.read(opened)  # An expiry may have run beside the job.
     for number in numbers:
         if number not in found:
@@ -75,7 +85,7 @@ def _was_committed(run: Run, round: int) -> bool:
 
 
 def _chained_commit(run: Run, round: int, last: int) -> Commit:
-    """Reads a commit, and checks its links to the one before and the one after."""
+    """Returns a commit, after checking its links to the one before and the one after."""
     first = run.info.first_round
     for number in range(round if round > first + 1 else first, min(round + 1, last) + 1):
         try:
@@ -92,22 +102,20 @@ def _chained_commit(run: Run, round: int, last: int) -> Commit:
 
 
 def _recompute(
-    run: Run, rounds: list[list[Shard]], launcher: Launcher, progress: Progress | None
+    run: Run, shard_counts: dict[int, int], launcher: Launcher, progress: Progress | None
 ) -> dict[int, RoundReplay]:
-    numbers = [shards[0].round for shards in rounds]
+    numbers = list(shard_counts)
     with launcher.scratch(run, numbers[-1]) as scratch:
         replayer = Replayer(run, scratch)
         # Spreading the shards keeps every round's partials until the last is folded. That is only
         # worth it while there are too few rounds to keep the workers busy.
-        if len(rounds) > (2 * cores() if launcher.is_direct else _ROUNDS_TO_FILL_A_CLUSTER):
-            job = "Rounds" >> Spread(rounds) | "Replay" >> beam.Map(replayer.fold_and_compare)
+        many = len(numbers) > (2 * cores() if launcher.is_direct else _ROUNDS_TO_FILL_A_CLUSTER)
+        if many:
+            shards = "Rounds" >> Spread(numbers) | "Shards" >> beam.Map(replayer.shards)
         else:
-            job = (
-                "Shards" >> Spread(list(itertools.chain(*rounds)))
-                | FoldShards(replayer.fold)
-                | "Compare" >> beam.Map(replayer.compare)
-            )
-        with reporting(progress, replayer.finished_rounds, len(rounds)):
-            workers = fold_workers(run, sum(map(len, rounds)))
+            shards = "Shards" >> Spread([each for n in numbers for each in replayer.shards(n)])
+        job = shards | Aggregate(whole_rounds=many) | "Compare" >> beam.Map(replayer.compare)
+        with reporting(progress, replayer.count_finished, len(numbers)):
+            workers = fold_workers(run, sum(shard_counts.values()))
             launcher.run(job, name=f"replay-{numbers[0]}-{numbers[-1]}", workers=workers)
         return {number: replayer.result(number) for number in numbers}

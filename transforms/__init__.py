@@ -1,6 +1,5 @@
-"""The steps of a round: plain functions, and the PTransforms that wire them up."""
+"""The PTransforms, which wire up the plain functions of `fedbeam.steps`."""
 
-import lazy_loader
+from fedbeam.transforms.round import CommitRound, FoldShards, RunRound
 
-# Lazily, so that the plain functions can be used without Beam.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = ["CommitRound", "FoldShards", "RunRound"]

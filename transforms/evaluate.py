@@ -7,7 +7,10 @@ import apache_beam as beam
 
 from fedbeam.clients.population import Client
 from fedbeam.runs.records import RoundInputs
-from fedbeam.transforms.evaluating import Evaluator
+from fedbeam.steps.evaluate import Evaluator, failure_notes
+from fedbeam.storage import Folder
+from fedbeam.transforms.round import Aggregate
+from fedbeam.transforms.simulate import SimulatedRound
 from fedbeam.transforms.spreading import Spread
 
 _CLIENTS_IN_A_BATCH = 16
@@ -17,10 +20,11 @@ _Batch = tuple[int, RoundInputs, Sequence[Client]]
 
 @dataclasses.dataclass(eq=False)
 class EvaluateRounds(beam.PTransform):
-    """Runs the same clients on the model of each round."""
+    """Runs the same clients on the model of each round, and aggregates their uploads."""
 
     evaluator: Evaluator
     rounds: Sequence[int]
+    data: Folder
     clients: Sequence[Client]
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
@@ -29,24 +33,28 @@ class EvaluateRounds(beam.PTransform):
             | "Rounds" >> Spread(self.rounds)
             | "Prepare" >> beam.FlatMap(_batches, self.evaluator, self.clients)
             | "Spread" >> beam.Reshuffle()
-            | "Clients" >> beam.Map(_run_batch, self.evaluator)
+            | "Clients" >> beam.Map(_run_batch, self.evaluator, self.data)
             | "Gather" >> beam.CombinePerKey(_any_one)
-            | "Finish" >> beam.MapTuple(self.evaluator.finish)
+            | "Shards" >> beam.MapTuple(self.evaluator.shards)
+            | Aggregate(whole_rounds=True)
+            | "Finish" >> beam.Map(self.evaluator.finish)
         )
 
 
 def _batches(round: int, evaluator: Evaluator, clients: Sequence[Client]) -> Iterator[_Batch]:
-    start = evaluator.prepare(round)
+    inputs = evaluator.prepare(round)
     for at in range(0, len(clients), _CLIENTS_IN_A_BATCH):
-        yield round, start, clients[at : at + _CLIENTS_IN_A_BATCH]
+        yield round, inputs, clients[at : at + _CLIENTS_IN_A_BATCH]
 
 
-def _run_batch(batch: _Batch, evaluator: Evaluator) -> tuple[int, RoundInputs]:
-    round, start, clients = batch
-    evaluator.run_clients(round, start, clients)
-    return round, start
+def _run_batch(batch: _Batch, evaluator: Evaluator, data: Folder) -> tuple[int, RoundInputs]:
+    round, inputs, clients = batch
+    simulated = SimulatedRound(evaluator.scratch, round, inputs.files, data, failure_notes(round))
+    for client in clients:
+        simulated.run_client(client)
+    return round, inputs
 
 
-def _any_one(starts: Iterable[RoundInputs | None]) -> RoundInputs | None:
-    """All of a round's batches have the same start."""
-    return next(filter(None, starts), None)
+def _any_one(inputs: Iterable[RoundInputs | None]) -> RoundInputs | None:
+    """Returns the inputs of one of a round's batches, which all have the same."""
+    return next(filter(None, inputs), None)

@@ -1,9 +1,12 @@
-"""Reads checkpoints that nobody vouches for. Whatever the bytes, it raises only CheckpointError."""
+"""Reads checkpoints that nobody vouches for. Whatever the bytes, it raises only DataError.
+
+Uploads for one plan mostly differ in their values alone. So a file is parsed once, into a layout,
+and later files reuse that layout if every byte outside their values and CRCs is the same.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
 import operator
@@ -15,11 +18,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from fedbeam import compression as envelopes
 from fedbeam.checkpoints import table
 from fedbeam.checkpoints.table import malformed, read_fields, read_varint, read_varints
 from fedbeam.checkpoints.tensors import RAW_DTYPES, VALUE_FIELD_NUMBERS, TensorSpec
-from fedbeam.compression import Buffer
+from fedbeam.compression import GZIP_MAGIC, NO_LIMIT, Buffer, gunzip
 from fedbeam.errors import CheckpointError, DataError
 from fedbeam.protos import tensors_pb2 as pb
 
@@ -31,84 +33,85 @@ class Checkpoint:
     """A checkpoint whose CRCs hold. Its float tensors are views of the bytes it was read from."""
 
     def __init__(self, data: memoryview, layout: Layout, checksum: int) -> None:
-        self._data, self._layout = data, layout
-        self.checksum = checksum
-
-    @property
-    def specs(self) -> dict[str, TensorSpec]:
-        return self._layout.specs
+        self._data, self.layout, self.checksum = data, layout, checksum
+        self.specs = layout.specs
+        self._vectors: dict[tuple[str, ...], np.ndarray] = {}
 
     def tensor(self, name: str) -> np.ndarray:
-        return _assemble(self._data, self._layout.tensors[name])
+        return _assemble(self._data, self.layout.tensors[name])
 
     def flat(self, names: tuple[str, ...]) -> np.ndarray:
-        """Tensors of one dtype, end to end in one vector."""
-        layout = self._layout
-        if (gather := layout.gathers.get(names)) is None:
-            gather = layout.gathers[names] = _gather([layout.tensors[name] for name in names])
-        return gather(self._data)
+        """Returns tensors of one dtype, end to end in one vector."""
+        vector = self._vectors.get(names)
+        if vector is None:
+            gathers = self.layout.gathers
+            if names not in gathers:
+                gathers[names] = _gather([self.layout.tensors[name] for name in names])
+            vector = self._vectors[names] = gathers[names](self._data)
+        return vector
 
 
 class CheckpointReader:
-    """Opens files, plain or gzipped, that must hold the given tensors. Keep one for many files."""
+    """Opens checkpoints of about that many tensors. Keep one for many files, on one thread."""
 
-    def __init__(self, required: Iterable[TensorSpec] = (), limit: int = envelopes.NO_LIMIT):
-        self._required, self._limit = tuple(required), limit
+    def __init__(self, tensors: int = 0) -> None:
+        # Whoever adds thousands of tensors of their own does not get to fill our memory.
+        self._largest_kept = _KEPT_BYTES_PER_TENSOR * (tensors + 16)
         self._kept: dict[int, list[Layout]] = {}
-        self._kept_count = 0
 
-    def open(self, stored: Buffer) -> Checkpoint:
-        if len(stored) > self._limit:
-            raise CheckpointError(f"too large: the file has more than {self._limit:,} bytes")
-        plain = envelopes.gunzip(stored, self._limit)
-        data = memoryview(plain)
+    def open(self, content: Buffer, limit: int = NO_LIMIT) -> Checkpoint:
+        """Checks a file that is not gzipped. Its Snappy blocks may expand to `limit` bytes."""
+        data = memoryview(content)
         layout = self.known_layout(data)
-        checkpoint = Checkpoint(data, layout, layout.verify(data)) if layout else self._parse(data)
-        if plain is not stored:
-            checkpoint.checksum = table.crc32c(stored)
-        return checkpoint
+        if layout is None:
+            data, layout = _read_layout(data, limit)
+            self.keep(layout)
+        return Checkpoint(data, layout, layout.verify(data))
 
     def known_layout(self, data: memoryview) -> Layout | None:
-        """That of a file which was opened before, and differs from this one in its values alone."""
+        """Returns the layout of an earlier file that differs from this one in its values alone."""
         for layout in self._kept.get(len(data), ()):
             if layout.fits(data):
                 return layout
         return None
 
-    def _parse(self, data: memoryview) -> Checkpoint:
-        require_table(data)
-        try:
-            blocks = table.find_blocks(data)
-            if table.is_compressed(data, blocks):
-                data = memoryview(table.decompress(data, blocks, self._limit))
-                blocks = table.find_blocks(data)
-            layout = Layout(data, blocks)
-        except CheckpointError as error:
-            raise explain(data, error) from None
-        checkpoint = Checkpoint(data, layout, layout.verify(data))
-        for spec in self._required:
-            if (found := layout.specs.get(spec.name)) is None:
-                raise CheckpointError(f"{spec.name} is missing")
-            if not spec.admits(found):
-                raise CheckpointError(f"{spec.name} is {found.type}; the plan needs {spec.type}")
-        # Whoever adds thousands of tensors of their own does not get to fill our memory.
-        if layout.frame_size > _KEPT_BYTES_PER_TENSOR * (len(self._required) + 16):
-            return checkpoint
-        if self._kept_count == _MAX_KEPT_LAYOUTS:
-            self._kept, self._kept_count = {}, 0
-        self._kept.setdefault(len(data), []).append(layout)
-        self._kept_count += 1
-        return checkpoint
+    def keep(self, layout: Layout) -> None:
+        if layout.non_value_size <= self._largest_kept:
+            if sum(map(len, self._kept.values())) == _MAX_KEPT_LAYOUTS:
+                self._kept.clear()
+            self._kept.setdefault(layout.size, []).append(layout)
 
 
 def decode(data: Buffer) -> dict[str, np.ndarray]:
-    """Every tensor of a checkpoint, plain or gzipped. Float tensors are views of `data`."""
-    checkpoint = CheckpointReader().open(data)
+    """Returns every tensor of a checkpoint, plain or gzipped. Float tensors are views of `data`.
+
+    Raises:
+        DataError: The bytes are no sound checkpoint.
+    """
+    checkpoint = CheckpointReader().open(gunzip(data) if data[:2] == GZIP_MAGIC else data)
     return {name: checkpoint.tensor(name) for name in checkpoint.specs}
 
 
+def _read_layout(data: memoryview, limit: int) -> tuple[memoryview, Layout]:
+    """Returns the file with its blocks uncompressed, and its layout."""
+    if len(data) < table.FOOTER_BYTES or data[-len(table.MAGIC) :] != table.MAGIC:
+        if re.search(re.escape(table.MAGIC), data):
+            raise CheckpointError("other data follows the checkpoint's end")
+        raise CheckpointError(
+            "not a checkpoint in TensorFlow's single-file format, or a truncated one"
+        )
+    try:
+        blocks = table.find_blocks(data)
+        if table.is_compressed(data, blocks):
+            data = memoryview(table.decompress(data, blocks, limit))
+            blocks = table.find_blocks(data)
+        return data, Layout(data, blocks)
+    except CheckpointError as error:
+        raise _explain(data, error) from None
+
+
 def _gather(tensors: list[StoredTensor]) -> Callable[[memoryview], np.ndarray]:
-    """Picks the fastest way to join these tensors, once for all files of a layout."""
+    """Returns the fastest way to join these tensors, once for all files of a layout."""
     dtype = tensors[0].spec.dtype
     spans = [piece.span for tensor in tensors for piece in tensor.pieces]
     whole = all(len(tensor.pieces) == 1 for tensor in tensors)
@@ -190,32 +193,37 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
+    """A tensor, and where its values lie."""
+
     spec: TensorSpec
     shape: tuple[int, ...]
     pieces: list[Piece]
 
 
 class Layout:
+    """Where the tensors and the CRCs of a checkpoint lie."""
+
     def __init__(self, data: memoryview, blocks: Sequence[table.Block]) -> None:
         try:
             self.tensors = _parse(data, blocks)
         except (DecodeError, UnicodeDecodeError):
             raise malformed("a tensor's description cannot be read") from None
         self.size = len(data)
+        self.specs = {name: tensor.spec for name, tensor in self.tensors.items()}
         self.checked = [slice(block.start, block.stop + 1) for block in blocks]
         """What each block's CRC covers."""
         self.gathers: dict[tuple[str, ...], Callable[[memoryview], Any]] = {}
         """The reader's ways to join tensors, which hold for every file of this layout."""
         crcs = [slice(block.stop, block.stop + 4) for block in self.checked]
         values = [piece.span for tensor in self.tensors.values() for piece in tensor.pieces]
-        self._crcs = _picker(crcs, "{}x I")
-        self._frame = _picker(_rest([*crcs, *values], len(data)), "{}x {}s")
-        self._frame_bytes = self._frame.unpack_from(data)
-        self.frame_size = sum(map(len, self._frame_bytes))
+        self._crcs = _struct_for(crcs, "{}x I")
+        self._non_values = _struct_for(_rest([*crcs, *values], len(data)), "{}x {}s")
+        self._non_value_bytes = self._non_values.unpack_from(data)
+        self.non_value_size = sum(map(len, self._non_value_bytes))
 
     def fits(self, data: memoryview) -> bool:
         """Whether a file of the same length has this layout too."""
-        return self._frame.unpack_from(data) == self._frame_bytes
+        return self._non_values.unpack_from(data) == self._non_value_bytes
 
     def verify(self, data: memoryview, crcs: Sequence[int] = ()) -> int:
         """Checks every block's CRC, and returns a checksum of them all.
@@ -231,10 +239,6 @@ class Layout:
                 raise CheckpointError(f"damaged checkpoint: {self._describe(block)} fails its CRC")
             checksum = (checksum * 0x01000193 + stored) & 0xFFFFFFFF
         return checksum
-
-    @functools.cached_property
-    def specs(self) -> dict[str, TensorSpec]:
-        return {name: tensor.spec for name, tensor in self.tensors.items()}
 
     def _describe(self, block: slice) -> str:
         names = [
@@ -306,7 +310,7 @@ def _spans(data: memoryview, message: slice) -> dict[int, slice]:
 
 
 def _find(data: memoryview, message: slice, number: int) -> slice:
-    """A field's content. Protobuf leaves out a field that is empty."""
+    """Returns where a field's content lies. Protobuf leaves out a field that is empty."""
     return _spans(data, message).get(number, slice(0, 0))
 
 
@@ -318,8 +322,8 @@ def _rest(spans: Iterable[slice], size: int) -> Iterator[slice]:
     yield slice(at, size)
 
 
-def _picker(spans: Iterable[slice], template: str) -> struct.Struct:
-    """A struct that picks the spans out of a file in one call."""
+def _struct_for(spans: Iterable[slice], template: str) -> struct.Struct:
+    """Returns a struct that picks the spans out of a file in one call."""
     formats, at = ["<"], 0
     for span in spans:
         formats.append(template.format(span.start - at, span.stop - span.start))
@@ -327,26 +331,8 @@ def _picker(spans: Iterable[slice], template: str) -> struct.Struct:
     return struct.Struct(" ".join(formats))
 
 
-def require_table(data: memoryview) -> None:
-    """Raises, with the best name for what the data is, unless it ends as a table does."""
-    if len(data) < table.FOOTER_BYTES or data[-len(table.MAGIC) :] != table.MAGIC:
-        raise CheckpointError(_identify(data))
-
-
-def _identify(data: memoryview) -> str:
-    if not data:
-        return "empty file"
-    if data[:4] == b"FCv1":
-        return "an FCv1 analytics report, a format that fedbeam does not read yet"
-    if re.match(rb"\s*\{", data) and re.search(rb'"encryptedPayload"', data):
-        return "an encrypted upload (encryptedPayload), a format that fedbeam does not read yet"
-    if re.search(re.escape(table.MAGIC), data):
-        return "other data follows the checkpoint's end"
-    return "not a checkpoint in TensorFlow's single-file format, or a truncated one"
-
-
-def explain(data: memoryview, error: CheckpointError) -> CheckpointError:
-    """Names two other formats that end as a checkpoint does, where one is why it failed."""
+def _explain(data: memoryview, error: CheckpointError) -> CheckpointError:
+    """Returns the error, or a better one if the data has another format that ends like ours."""
     if re.search(re.escape(table.MAGIC), data[: -table.FOOTER_BYTES]):
         return CheckpointError(
             "several checkpoints joined by AppendSlices, a format that fedbeam does not read yet"

@@ -1,4 +1,7 @@
-"""The LevelDB table that holds a checkpoint: blocks of entries, an index and a footer."""
+"""The LevelDB table that holds a checkpoint, and the varints and fields of its entries.
+
+Everything is located in place, where a protobuf library would copy it.
+"""
 
 import dataclasses
 import itertools
@@ -20,6 +23,10 @@ _BLOCK_BYTES = 256 << 10
 _RESTART_INTERVAL = 16
 # An index this large would describe terabytes.
 _MAX_INDEX_BYTES = 64 << 20
+
+MAX_VARINT_BYTES = 10
+_UINT64 = (1 << 64) - 1
+_CHUNK_BYTES = 1 << 16
 
 Entry = tuple[bytes, Sequence[Buffer]]
 """A key, and its value in parts."""
@@ -172,11 +179,6 @@ def _join_blocks(blocks: Sequence[Entry]) -> bytes:
 
 def _footer(metaindex: Block, index: Block) -> bytes:
     return (metaindex.encode() + index.encode()).ljust(FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
-
-
-MAX_VARINT_BYTES = 10
-_UINT64 = (1 << 64) - 1
-_CHUNK_BYTES = 1 << 16
 
 
 def malformed(cause: str) -> CheckpointError:

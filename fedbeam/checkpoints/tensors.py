@@ -1,4 +1,4 @@
-"""The dtypes that a checkpoint can hold, and a tensor's name, dtype and shape."""
+"""Named tensors in memory: their dtypes and shapes, what their names mean, and how they differ."""
 
 import dataclasses
 import math
@@ -13,6 +13,11 @@ Tensors = Mapping[str, np.ndarray]
 """Tensors by name. Strings are `bytes` in arrays of objects."""
 
 Shape = tuple[int | None, ...] | None
+
+LARGE_BYTES = 64 << 10
+"""Below this, a tensor's copy costs less than a call to NumPy."""
+
+_ALIGNMENT = 64
 
 DTYPES: dict[int, np.dtype] = {
     number: np.dtype(name)
@@ -63,7 +68,7 @@ VALUE_FIELD_NUMBERS = {dtype: field.number for dtype, field in _VALUE_FIELDS.ite
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
-    """`None` stands for an unknown dimension, or in place of the shape for an unknown rank."""
+    """A tensor's name, dtype and shape. `None` is an unknown dimension, or an unknown rank."""
 
     name: str
     dtype: np.dtype
@@ -86,7 +91,7 @@ class TensorSpec:
 
     @property
     def known_bytes(self) -> int:
-        """In memory; 0 if the shape is open."""
+        """The size in memory, or 0 if the shape is open."""
         return (self.size or 0) * self.dtype.itemsize
 
     @property
@@ -95,7 +100,7 @@ class TensorSpec:
 
     @property
     def type(self) -> str:
-        """Such as `float32[4, ?]`."""
+        """The dtype and shape as text, such as `float32[4, ?]`."""
         dtype = "string" if self.dtype.kind == "O" else self.dtype.name
         if self.shape is None:
             return f"{dtype}[...]"
@@ -109,13 +114,23 @@ class TensorSpec:
         )
 
 
-LARGE_BYTES = 64 << 10
-"""Below this, a tensor's copy costs less than a call to NumPy."""
+def require_specs(found: Mapping[str, TensorSpec], required: Iterable[TensorSpec]) -> None:
+    """Raises CheckpointError unless each required tensor is there, with its dtype and shape."""
+    for spec in required:
+        if spec.name not in found:
+            raise CheckpointError(f"{spec.name} is missing")
+        if not spec.admits(found[spec.name]):
+            raise CheckpointError(
+                f"{spec.name} is {found[spec.name].type}; the plan needs {spec.type}"
+            )
 
-_ALIGNMENT = 64
+
+def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
+    return {name: TensorSpec(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
 def aligned_empty(count: int, dtype: np.dtype) -> np.ndarray:
+    """Returns memory on a cache line, which NumPy adds faster and TensorFlow need not copy."""
     size = count * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
@@ -131,17 +146,19 @@ def aligned_copy(tensor: np.ndarray) -> np.ndarray:
 
 
 def state_names(names: Iterable[str]) -> list[str]:
-    """A savepoint may also hold its round's metrics, which are never read back."""
+    """Returns the names in a savepoint, less those of its round's metrics."""
     return [name for name in names if name.partition("/")[0] != "metrics"]
 
 
 def model_weights(names: Iterable[str]) -> list[str]:
-    """The tensors that TFF's learning processes mark as the model. Other plans mark none."""
+    """Returns the names that TFF's learning processes mark as the model. Other plans mark none."""
     return [name for name in state_names(names) if "model_weights" in name]
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorDifference:
+    """How one tensor differs between two files."""
+
     name: str
     description: str
     largest: float | None = None
@@ -168,7 +185,7 @@ def compare(first: Tensors, second: Tensors) -> list[TensorDifference]:
 
 
 def distance(old: Tensors, new: Tensors) -> float | None:
-    """The L2 distance between two savepoints' models; between all floats if they mark none."""
+    """Returns the L2 distance between two savepoints' models, or all floats if none is marked."""
     floats = [
         name
         for name in state_names(new)
@@ -183,7 +200,7 @@ def distance(old: Tensors, new: Tensors) -> float | None:
 
 
 def newly_non_finite(old: Tensors, new: Tensors) -> list[str]:
-    """The tensors of `new` that have gained a NaN or an infinity."""
+    """Returns the tensors of `new` that have gained a NaN or an infinity."""
     names = []
     for name, after in new.items():
         if after.dtype.kind not in "fc" or (finite := np.isfinite(after)).all():

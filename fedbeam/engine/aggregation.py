@@ -1,16 +1,21 @@
 """What a plan does with its updates, described alike for both server phases."""
 
+import collections
 import dataclasses
-from typing import Literal
+import functools
+from typing import Any, Literal
 
 import numpy as np
 
 from fedbeam.checkpoints import Tensors, TensorSpec
+from fedbeam.checkpoints.tensors import LARGE_BYTES
+from fedbeam.checkpoints.tiles import TILE_DTYPE
 from fedbeam.errors import PlanError
 
 # Room for tensors that the plan does not read, and for those whose size it leaves open.
 _SPARE_BYTES = 8 << 20
 _OPEN_ENDED_BYTES = 64 << 20
+_GROUP_BYTES = 512 << 10
 _VARINT_BYTES = {"bool": 1, "uint8": 2, "uint16": 3, "float16": 3}
 
 
@@ -35,36 +40,39 @@ class SecureSum:
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
-    """One accumulator that fedbeam's own code can keep. A partial stores it as `total`."""
+class Accumulator:
+    """One total that fedbeam's own code can keep. A partial stores it as `total`."""
 
     kind: Literal["sum", "min", "max"]
     source: TensorSpec
     total: TensorSpec
-    start: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    start: np.ndarray = dataclasses.field(compare=False)
     weight: str | None = None
     """The scalar of the same update that multiplies the source."""
     secure: SecureSum | None = None
     may_wrap: bool = True
     """Whether `--wrap-integers` applies to it."""
+    wraps: bool = False
 
-    def for_merging(self) -> "Term":
-        """The term that combines partials as this one combines updates."""
-        return dataclasses.replace(self, source=self.total, start=None, weight=None)
+    @classmethod
+    def of(cls, kind: Any, source: TensorSpec, total: TensorSpec, **more: Any) -> "Accumulator":
+        """Returns one that starts at the value which changes no result."""
+        dtype = total.dtype
+        whole = dtype.kind in "iu"
+        low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if whole else (-np.inf, np.inf)
+        start = np.array({"sum": 0, "min": high, "max": low}[kind], dtype)
+        return cls(kind, source, total, np.broadcast_to(start, total.known_shape or ()), **more)
 
 
 @dataclasses.dataclass(frozen=True)
 class Aggregation:
+    """What a plan does with its updates."""
+
     inputs: dict[str, TensorSpec]
     """The tensors that an update must hold."""
-    terms: tuple[Term, ...]
+    accumulators: tuple[Accumulator, ...]
     graph_reason: str | None = None
-    """Why the terms are not the whole of it, so that shards must run the plan's graph."""
-    shard_accumulators: tuple[str, ...] = ()
-    """The float variables beyond the terms that a V1 shard writes."""
-    merge_accumulators: tuple[str, ...] = ()
-    """The float variables beyond the terms that a V1 merge writes."""
-    wrap_integers: bool = False
+    """Why the accumulators are not the whole of it, so that shards must run the plan's graph."""
     max_upload_bytes: int | None = None
 
     @property
@@ -82,24 +90,71 @@ class Aggregation:
         """An update's size in memory, less the tensors of unknown size."""
         return sum(spec.known_bytes for spec in self.inputs.values())
 
-    @property
-    def needs_state(self) -> bool:
-        return any(term.secure and isinstance(term.secure.parameter, str) for term in self.terms)
+    @functools.cached_property
+    def large(self) -> list[Accumulator]:
+        """The plain sums of large float32 tensors that are used in no other way, by name."""
+        uses = collections.Counter(each.source.name for each in self.accumulators)
+        large = [
+            each
+            for each in self.accumulators
+            if each.kind == "sum" and not each.weight and uses[each.source.name] == 1
+            if each.source.known_bytes >= LARGE_BYTES
+            if each.source.dtype == each.total.dtype == TILE_DTYPE
+        ]
+        return sorted(large, key=lambda each: each.source.name)
 
-    def with_state(self, state: Tensors) -> "Aggregation":
-        """Fills in the bounds that this round's intermediate state holds."""
-        return dataclasses.replace(self, terms=tuple(_bind(term, state) for term in self.terms))
+    @functools.cached_property
+    def groups(self) -> list[list[Accumulator]]:
+        """The other accumulators. The tensors of a group are joined, and added in one call."""
+        large = {each.total.name for each in self.large}
+        groups: dict[tuple, list[Accumulator]] = collections.defaultdict(list)
+        sizes: collections.Counter[tuple] = collections.Counter()
+        for each in (each for each in self.accumulators if each.total.name not in large):
+            size = each.source.known_bytes
+            alike = (each.kind, each.source.dtype, each.total.dtype, each.weight, each.secure)
+            key = (*alike, each.wraps, size >= LARGE_BYTES and each.total.name)
+            groups[key, sizes[key] // _GROUP_BYTES].append(each)
+            sizes[key] += size
+        return list(groups.values())
 
-
-def _bind(term: Term, state: Tensors) -> Term:
-    if term.secure is None or not isinstance(name := term.secure.parameter, str):
-        return term
-    if name not in state or state[name].size != 1:
-        raise PlanError(
-            f"The plan's intermediate state has no scalar {name}, the {term.secure.kind} of "
-            f"{term.source.name}. Build the plan again."
+    @functools.cached_property
+    def for_merging(self) -> "Aggregation":
+        """The aggregation that combines partials as this one combines updates."""
+        merging = tuple(
+            Accumulator.of(each.kind, each.total, each.total, secure=each.secure, wraps=each.wraps)
+            for each in self.accumulators
         )
-    return dataclasses.replace(term, secure=SecureSum(term.secure.kind, int(state[name].item())))
+        return Aggregation({each.source.name: each.source for each in merging}, merging)
+
+    @property
+    def bounded_by_state(self) -> list[str]:
+        """The secure inputs whose bounds lie in a round's intermediate state, not in the plan."""
+        secure = ((each.source.name, each.secure) for each in self.accumulators if each.secure)
+        return [name for name, bound in secure if isinstance(bound.parameter, str)]
+
+    def for_round(
+        self, state: Tensors | None, wrap_integers: bool, max_upload_bytes: int | None
+    ) -> "Aggregation":
+        """Returns it with a round's settings and the bounds in its state, or without those."""
+        accumulators = tuple(
+            dataclasses.replace(a, secure=_bound(a, state), wraps=wrap_integers and a.may_wrap)
+            for a in self.accumulators
+        )
+        return Aggregation(self.inputs, accumulators, self.graph_reason, max_upload_bytes)
+
+
+def _bound(accumulator: Accumulator, state: Tensors | None) -> SecureSum | None:
+    secure = accumulator.secure
+    if secure is None or not isinstance(secure.parameter, str):
+        return secure
+    if state is None:
+        return None
+    if secure.parameter not in state or state[secure.parameter].size != 1:
+        raise PlanError(
+            f"The plan's intermediate state has no scalar {secure.parameter}, the {secure.kind} "
+            f"of {accumulator.source.name}. Build the plan again."
+        )
+    return SecureSum(secure.kind, int(state[secure.parameter].item()))
 
 
 def _most_bytes(dtype: np.dtype) -> int:

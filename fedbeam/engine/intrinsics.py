@@ -1,4 +1,4 @@
-"""The V2 intrinsics: the terms that each one needs, and how their totals become its output."""
+"""The V2 intrinsics, and the accumulators that each one needs."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from fedbeam.checkpoints import Tensors, TensorSpec
-from fedbeam.engine.aggregation import Aggregation, SecureSum, Term
-from fedbeam.errors import PlanError, RoundError
+from fedbeam.checkpoints import TensorSpec
+from fedbeam.engine.aggregation import Accumulator, Aggregation, SecureSum
+from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2 as pb
 from fedbeam.protos import tensors_pb2
 
@@ -24,37 +24,20 @@ SECURE: dict[str, Literal["bit width", "maximum input", "modulus"]] = {
     "federated_secure_sum": "maximum input",
     "federated_secure_modular_sum": "modulus",
 }
+WEIGHT_TOTAL = "total_weight/"
+"""In a partial, this and a weight's name make the name of that weight's total."""
 
 
 def analyse(configs: Iterable[pb.ServerAggregationConfig]) -> Aggregation:
-    terms = {term.total.name: term for config in configs for term in _terms(config)}
-    if not terms:
+    """Returns what the intrinsics do with an update, or raises PlanError with the bare cause."""
+    found = {each.total.name: each for config in configs for each in _accumulators(config)}
+    if not found:
         raise PlanError("its V2 phase aggregates nothing")
-    inputs = {term.source.name: term.source for term in terms.values()}
-    return Aggregation(inputs, tuple(terms.values()))
+    inputs = {each.source.name: each.source for each in found.values()}
+    return Aggregation(inputs, tuple(found.values()))
 
 
-def finish(configs: Iterable[pb.ServerAggregationConfig], totals: Tensors, count: int) -> Tensors:
-    """The aggregate of `count` updates."""
-    aggregate = {}
-    for config in configs:
-        total = totals[name := config.output_tensors[0].name]
-        divisor = count if config.intrinsic_uri == MEAN else None
-        if config.intrinsic_uri == WEIGHTED_MEAN:
-            weight = config.intrinsic_args[1].input_tensor.name
-            if (divisor := totals[_weight_total(weight)].item()) == 0:
-                raise RoundError(
-                    f"The weights {weight} add up to zero, so their mean does not exist. "
-                    "Wait for an upload with a positive weight."
-                )
-        if divisor is not None:
-            # In double precision, since float16 cannot hold every count.
-            total = np.divide(total, divisor, dtype=float).astype(total.dtype)
-        aggregate[name] = total
-    return aggregate
-
-
-def _terms(config: pb.ServerAggregationConfig) -> list[Term]:
+def _accumulators(config: pb.ServerAggregationConfig) -> list[Accumulator]:
     uri, arguments = config.intrinsic_uri, config.intrinsic_args
     if config.inner_aggregations or uri.startswith(("fedsql_", "GoogleSQL:")):
         raise PlanError(
@@ -73,24 +56,20 @@ def _terms(config: pb.ServerAggregationConfig) -> list[Term]:
         raise PlanError(f"it takes {what} of {source.name}, which is {source.type}")
     total = dataclasses.replace(source, name=config.output_tensors[0].name)
     if uri in PLAIN:
-        return [Term(PLAIN[uri], source, total)]
+        return [Accumulator.of(PLAIN[uri], source, total)]
     if uri in SECURE:
         secure = SecureSum(SECURE[uri], arguments[1].state_tensor.name)
-        return [Term("sum", source, total, secure=secure)]
+        return [Accumulator.of("sum", source, total, secure=secure)]
     weight = _spec(arguments[1].input_tensor)
     if weight.shape != () or weight.dtype.kind not in "iuf":
         raise PlanError(f"its weight {weight.name} is {weight.type}, not a real scalar")
     dtype = weight.dtype if weight.dtype.kind == "f" else np.dtype("int64")
-    weights = TensorSpec(_weight_total(weight.name), dtype, ())
+    weights = TensorSpec(WEIGHT_TOTAL + weight.name, dtype, ())
     return [
-        Term("sum", source, total, weight=weight.name),
-        Term("sum", weight, weights, may_wrap=False),
+        Accumulator.of("sum", source, total, weight=weight.name),
+        Accumulator.of("sum", weight, weights, may_wrap=False),
     ]
 
 
 def _spec(proto: tensors_pb2.TensorSpecProto) -> TensorSpec:
     return TensorSpec.from_proto(proto.name, proto.dtype, proto.shape)
-
-
-def _weight_total(weight: str) -> str:
-    return f"total_weight/{weight}"

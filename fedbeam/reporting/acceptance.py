@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Collection
 from typing import Literal
 
-from fedbeam.checkpoints import CheckpointReader
-from fedbeam.engine.aggregation import Aggregation
-from fedbeam.engine.fold import Folding
-from fedbeam.engine.plan import Plan
+from fedbeam.checkpoints.tensors import require_specs
+from fedbeam.engine.plans import Plan
+from fedbeam.engine.validation import validate
 from fedbeam.errors import DataError
-from fedbeam.privacy.seeds import Seed
+from fedbeam.formats.update import open_upload
+from fedbeam.runs.config import Settings
+from fedbeam.steps.tasks import plan_task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,31 +23,17 @@ class Acceptance:
 
 
 def judge(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:
-    """`names`, the file's tensors, tell a savepoint from an upload."""
-    aggregation = without_state_bounds(plan.aggregation)
+    """Returns the plan's verdict. `names`, the file's tensors, tell a savepoint from an upload."""
     is_state = any(name.partition("/")[0] == "server" for name in names)
-    is_upload = not is_state or any(name in names for name in aggregation.inputs)
+    is_upload = not is_state or any(name in names for name in plan.aggregation.inputs)
     reason = None
     try:
         if is_upload:
-            with Folding(plan, aggregation, Seed.draw()).examiner() as examine:
-                examine(data)
+            validate(plan_task(plan, Settings(1, plan.phase)).validator(True), data)
         else:
-            CheckpointReader(plan.state.values()).open(data)
+            require_specs(open_upload(data).specs, plan.state.values())
     except DataError as error:
         reason = str(error)
     if not is_upload:
         return Acceptance("savepoint", reason is None, reason, [])
-    unchecked = [t.source.name for t in plan.aggregation.terms if t not in aggregation.terms]
-    return Acceptance("upload", reason is None, reason, unchecked)
-
-
-def without_state_bounds(aggregation: Aggregation) -> Aggregation:
-    """The aggregation, less the secure sums' bounds that only a round's state can give."""
-    terms = tuple(
-        dataclasses.replace(term, secure=None)
-        if term.secure and isinstance(term.secure.parameter, str)
-        else term
-        for term in aggregation.terms
-    )
-    return dataclasses.replace(aggregation, terms=terms)
+    return Acceptance("upload", reason is None, reason, plan.aggregation.bounded_by_state)

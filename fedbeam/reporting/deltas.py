@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedbeam.checkpoints import Checkpoint, Tensors
+from fedbeam.checkpoints import Tensors
 from fedbeam.checkpoints.tensors import model_weights
 from fedbeam.engine.aggregation import Aggregation
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import Plan
+from fedbeam.formats.update import Update
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,19 +24,21 @@ class DeltaReader:
 
     @classmethod
     def of(cls, plan: Plan, aggregation: Aggregation) -> "DeltaReader":
-        sources = [term.source for term in aggregation.terms if term.source.dtype.kind in "iuf"]
-        declared = next((term.weight for term in aggregation.terms if term.weight), None)
+        sources = [
+            term.source for term in aggregation.accumulators if term.source.dtype.kind in "iuf"
+        ]
+        declared = next((term.weight for term in aggregation.accumulators if term.weight), None)
         arrays = [spec for spec in sources if spec.shape]
         floats = [spec for spec in arrays if spec.dtype.kind == "f"]
         # Metrics can be arrays too, such as a confusion matrix.
         shapes = {plan.state[name].shape for name in model_weights(plan.state)}
         delta = [spec for spec in floats if spec.shape in shapes] or floats or arrays
-        if not delta and not aggregation.shard_accumulators:
+        if not delta and not aggregation.graph_reason:
             delta = [spec for spec in sources if spec.name != declared]
         scalars = [spec.name for spec in sources if spec.shape == () and spec not in delta]
         return cls(list(dict.fromkeys(spec.name for spec in delta)), scalars, declared)
 
-    def direction(self, update: Checkpoint, unpacked: Tensors) -> tuple[np.ndarray, float]:
+    def direction(self, update: Update, unpacked: Tensors) -> tuple[np.ndarray, float]:
         """The delta as a unit vector, or as zeros; and its length."""
         parts = [*map(update.tensor, self.tensors), *unpacked.values(), np.zeros(0)]
         vector = np.concatenate([part.real.ravel() for part in parts], dtype=float)

@@ -133,9 +133,7 @@ def export(
 
 
 def _refuse_noise_seed(run: Run) -> None:
-    from fedbeam.engine.check import plan_noise  # It imports TensorFlow.
-
-    if plan_noise(load_plan(run)).in_state:
+    if load_plan(run).noise.in_state:
         raise RunError(
             f"The plan of {run} marks no model_weights, and its state holds a noise seed that "
             "would undo the noise. Pick the model's tensors from fedbeam.load_savepoint."

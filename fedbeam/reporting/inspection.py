@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import TensorDifference, compare
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import open_plan
 from fedbeam.errors import CheckpointError, DataError, MissingFileError
+from fedbeam.formats.update import open_upload
 from fedbeam.reporting.acceptance import Acceptance, judge
 from fedbeam.storage import Location, StorageOptions, read_file
 
@@ -67,7 +67,7 @@ def inspect_file(
         tensors = {}
     acceptance = None
     if plan is not None:
-        opened = Plan(_read(plan, storage_options), phase, f"The plan {plan}")
+        opened = open_plan(_read(plan, storage_options), phase, f"The plan {plan}")
         acceptance = judge(opened, data, tensors)
     return Inspection(len(data), list(map(_summarize, tensors, tensors.values())), acceptance)
 
@@ -91,7 +91,7 @@ def decode_file(data: bytes, name: str) -> dict[str, np.ndarray]:
     """Returns a file's tensors, in the natural order of their names."""
     try:
         limit = max(_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION * len(data))
-        checkpoint = checkpoints.CheckpointReader(limit=limit).open(data)
+        checkpoint = open_upload(data, limit)
         return {name: checkpoint.tensor(name) for name in sorted(checkpoint.specs, key=_natural)}
     except DataError as error:
         raise CheckpointError(

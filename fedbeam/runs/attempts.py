@@ -2,28 +2,31 @@
 
 import contextlib
 import dataclasses
+import itertools
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from fedbeam import errors
-from fedbeam.errors import FedbeamError
+from fedbeam.errors import FedbeamError, NotReadyError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
-from fedbeam.runs.records import Commit, Counts, Files, RoundInputs, ShardListing, StoredFile
+from fedbeam.runs.records import (
+    Commit,
+    Counts,
+    Files,
+    RoundInputs,
+    ShardListing,
+    StoredFile,
+    Verdicts,
+)
 from fedbeam.runs.run import Run
-from fedbeam.storage import Folder
+from fedbeam.runs.uploads import cut_into_shards
+from fedbeam.storage import Folder, Listing
 
 _FAILURE = "failure.json"
 _SEED_BYTES = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class Shard:
-    """Names one of the parts that a round's listing is cut into."""
-
-    round: int
-    position: int
+_NO_FILE = StoredFile("", "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,22 +47,51 @@ class Attempt:
     workspace: Folder
     """Where the partials and verdicts go."""
     started: float
-    recorded: list[StoredFile] = dataclasses.field(default_factory=list)
+    committed: list[StoredFile] = dataclasses.field(default_factory=list)
     """In a replay, each shard's committed verdicts."""
 
     @classmethod
     def begin(
-        cls, run: Run, round: int, inputs: RoundInputs, source: str, shards: Sequence[ShardListing]
+        cls,
+        run: Run,
+        round: int,
+        source: str,
+        listing: Listing,
+        exclude: Collection[str] = (),
+        left_out: Collection[str] = (),
+        inputs: RoundInputs | None = None,
     ) -> "Attempt":
-        """Draws a seed, and stores it with the listings."""
-        attempt_id, started, config = records.new_id(), time.time(), run.config()
+        """Cuts the listing into shards, draws a seed, and stores both.
+
+        Args:
+            run: The run.
+            round: Its open round.
+            source: The folder that was listed, as a commit names it.
+            listing: The uploads in that folder.
+            exclude: Clients to leave out, as a user names them.
+            left_out: Paths to leave out.
+            inputs: What the round starts from, if not from the run's last state.
+
+        Raises:
+            NotReadyError: There are too few uploads.
+        """
+        config, inputs = run.config(), inputs or run.inputs(round)
+        if source == paths.uploads(round):
+            left_out = [*left_out, *inputs.stale]
+        shards = cut_into_shards(listing, exclude, config.settings.shard_size, left_out)
+        count = sum(len(shard.uploads) for shard in shards)
+        if count < config.settings.min_clients:
+            raise NotReadyError(
+                f"Round {round} has {count} uploads in {run.resolve(source)} and needs "
+                f"{config.settings.min_clients}. Run it again when more have arrived."
+            )
+        attempt_id, started = records.new_id(), time.time()
         path = paths.attempt(round, attempt_id)
         files = {f"{path}/seed": secrets.token_bytes(_SEED_BYTES)}
         files |= {f"{path}/listings/{n:04d}.json": records.dump(s) for n, s in enumerate(shards)}
         run.folder.write_all(files)
         seed, *listings = map(StoredFile.of, files, files.values())
         excluded = sum(len(shard.excluded) for shard in shards)
-        listed = excluded + sum(len(shard.uploads) for shard in shards)
         return cls(
             run=run,
             round=round,
@@ -75,7 +107,7 @@ class Attempt:
             imported=inputs.imported,
             seed=seed,
             listings=listings,
-            counts=Counts(listed=listed, excluded=excluded, shards=len(shards)),
+            counts=Counts(listed=count + excluded, excluded=excluded, shards=len(shards)),
             workspace=run.folder / path,
             started=started,
         )
@@ -97,19 +129,18 @@ class Attempt:
             counts=commit.counts,
             workspace=workspace,
             started=time.time(),
-            recorded=record.verdicts,
+            committed=record.verdicts,
         )
 
     @property
-    def shards(self) -> list[Shard]:
-        return [Shard(self.round, position) for position in range(self.counts.shards)]
+    def shards(self) -> list["Shard"]:
+        light = dataclasses.replace(self, listings=[], committed=[])
+        files = itertools.zip_longest(self.listings, self.committed)
+        return [Shard(light, position, *each) for position, each in enumerate(files)]
 
     @property
     def uploads(self) -> Folder:
         return self.run.resolve(self.source)
-
-    def listing(self, position: int) -> ShardListing:
-        return self.run.read_record(self.listings[position], ShardListing)
 
     def count_folded_shards(self) -> int:
         names = self.workspace.list("verdicts")
@@ -131,3 +162,57 @@ class Attempt:
     def discard(self) -> None:
         """Deletes the attempt's files. Call it only when the attempt can no longer win."""
         self.run.folder.delete(paths.attempt(self.round, self.id))
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One of the parts that an attempt's listing is cut into, with all that its fold needs."""
+
+    attempt: Attempt
+    """Without the lists that have an entry for each shard."""
+    position: int
+    listing: StoredFile
+    committed: StoredFile | None
+    """In a replay, the shard's committed verdicts."""
+
+    def read_listing(self) -> ShardListing:
+        return self.attempt.run.read_record(self.listing, ShardListing)
+
+    def store(self, content: bytes, verdicts: Verdicts, overflowed: Collection[str]) -> "Partial":
+        """Writes what a fold of the shard came to, and returns the reference to it."""
+        # A runner may fold a shard twice, even at once, and an upload may change in between.
+        name, workspace = f"{self.position:04d}-{records.new_id()}", self.attempt.workspace
+        if content:
+            workspace.write(f"partials/{name}", content, durable=False)
+        data = records.dump(verdicts)
+        workspace.write(f"verdicts/{name}.json", data, durable=not self.committed)
+        return Partial(
+            shard=self,
+            path=f"partials/{name}",
+            size=len(content),
+            verdicts=StoredFile.of(f"verdicts/{name}.json", data),
+            accepted=len(verdicts.sizes) - len(verdicts.reasons),
+            rejected=len(verdicts.reasons),
+            bytes_read=sum(filter(None, verdicts.sizes)),
+            overflowed=tuple(overflowed),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """Refers to what a shard came to. Its paths are within the attempt's workspace."""
+
+    shard: Shard
+    path: str = ""
+    size: int = 0
+    verdicts: StoredFile = _NO_FILE
+    accepted: int = 0
+    rejected: int = 0
+    bytes_read: int = 0
+    overflowed: tuple[str, ...] = ()
+    error: FedbeamError | None = None
+    """Why the shard could not be folded. The step that takes the partials reports it."""
+
+    def read_verdicts(self) -> Verdicts:
+        workspace, path = self.shard.attempt.workspace, self.verdicts.path
+        return records.load(workspace.read(path), Verdicts, workspace.locate(path))

@@ -62,7 +62,7 @@ def finish_publishing(run: Run, round: int) -> Commit:
 def require_free(folder: Folder, plan: bytes) -> None:
     """Raises unless a new run can start here without replacing anything."""
     if folder.exists(paths.RUN):
-        raise _exists(folder)
+        raise already_a_run(folder)
     other_plan = folder.exists(paths.PLAN) and folder.read(paths.PLAN) != plan
     if other_plan or folder.children(paths.ROUNDS) or folder.exists(paths.CLIENT_PLAN):
         raise RunError(
@@ -109,7 +109,7 @@ def create_run(
     folder.write(f"{workspace}/commit.json", records.dump_with_hash(first))
     if not folder.create(paths.RUN, run_json, temp_dir=workspace):
         folder.delete(workspace)
-        raise _exists(folder)
+        raise already_a_run(folder)
     _publish(run, first, outputs)
     return run
 
@@ -157,7 +157,7 @@ def _prove_conditional_create(folder: Folder, workspace: str) -> None:
         )
 
 
-def _exists(folder: Folder) -> RunError:
+def already_a_run(folder: Folder) -> RunError:
     return RunError(
         f"{folder} already holds a run. Go on with `fedbeam round`, or choose another folder."
     )

@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 
-from fedbeam.errors import FedbeamError, NewerRunError, RunError, StorageError
+from fedbeam.errors import FedbeamError, RunError
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
 from fedbeam.storage import Folder

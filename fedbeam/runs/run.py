@@ -9,7 +9,7 @@ import msgspec
 from fedbeam.errors import CorruptRunError, MissingFileError, RunError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
-from fedbeam.runs.records import Commit, RoundRecord, RunInfo, RoundInputs, StoredFile
+from fedbeam.runs.records import Commit, RoundInputs, RoundRecord, RunInfo, StoredFile
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 
 
@@ -108,7 +108,9 @@ class Run:
             if (commit := self.commit(round)).imported:
                 return RoundInputs(commit.inputs, imported=True)
         elif self.folder.exists(path := paths.import_record(round)):
-            return records.load_with_hash(self.folder.read(path), RoundInputs, self.folder.locate(path))
+            return records.load_with_hash(
+                self.folder.read(path), RoundInputs, self.folder.locate(path)
+            )
         outputs = self.commit(round - 1).outputs
         return RoundInputs({name: file for name, file in outputs.items() if paths.is_state(name)})
 

@@ -1,12 +1,14 @@
 """Which files are uploads, whose they are, and how they are cut into shards."""
 
+import dataclasses
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from fedbeam.errors import UsageError
+from fedbeam.compression import NO_LIMIT, Buffer, too_large
+from fedbeam.errors import DataError, UsageError
 from fedbeam.runs.records import ShardListing
 from fedbeam.runs.run import Run
 from fedbeam.storage import Folder, Listing
@@ -18,6 +20,25 @@ _SUFFIXES = re.compile(r"(\.ckpt)?(\.gz)?\Z", re.IGNORECASE)
 _MARKER_NAMES = frozenset({"", "_success", "thumbs.db", "desktop.ini"})
 _MARKER_ENDINGS = (".tmp", ".gstmp", "_$folder$")
 _HIDDEN_FOLDER = re.compile(r"(^|/)(\.|__MACOSX/|_temporary/)")
+
+
+@dataclasses.dataclass(frozen=True)
+class FileList:
+    """Files of a folder, read in order. One that cannot be had comes as the reason why."""
+
+    folder: Folder
+    files: Listing
+    limit: int = NO_LIMIT
+
+    def __iter__(self) -> Iterator[Buffer | DataError]:
+        return map(self._or_reason, self.folder.read_each(self.files, self.limit))
+
+    def open(self, wanted: Callable[[int], bool]) -> Iterator[Any]:
+        """Yields the same, but leaves open and unread each local file whose size is wanted."""
+        return map(self._or_reason, self.folder.open_each(self.files, self.limit, wanted))
+
+    def _or_reason(self, file: Any) -> Any:
+        return too_large(self.limit) if file is None else file
 
 
 def is_upload(path: str) -> bool:
@@ -63,6 +84,7 @@ def cut_into_shards(
     Of a client's files the first by name counts. An excluded client keeps its position.
     `exclude` has clients as a user names them, and `left_out` has exact paths.
     """
+    exclude = [exclude] if isinstance(exclude, str) else exclude
     firsts: dict[str, str] = {}
     duplicates = []
     for path in sorted(listing):

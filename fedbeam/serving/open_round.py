@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 from isal import igzip
 
-from fedbeam.engine.fold import Folding
+from fedbeam.engine.validation import validate
 from fedbeam.errors import RoundClosedError
-from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
 from fedbeam.serving.keys import is_token, new_token
-from fedbeam.steps.tasks import load_aggregation, load_plan
+from fedbeam.steps.tasks import load_task
 
 Result = TypeVar("Result")
 
@@ -46,11 +45,8 @@ class OpenRound:
         for name in self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}:
             data = run.read(self._files[name])
             self._cached |= {(name, False): data, (name, True): igzip.compress(data)}
-        self._resources = contextlib.ExitStack()
-        aggregation = load_aggregation(run, inputs)
-        self.upload_limit = aggregation.upload_limit
-        folding = Folding(load_plan(run), aggregation, Seed.draw())
-        self._validate = self._resources.enter_context(folding.examiner())
+        parts = load_task(run, self.config, inputs)
+        self.upload_limit, self._validator = parts.upload_limit, parts.validator(True)
         self._validating = threading.Lock()
         most = 4 if run.folder.is_local else 32
         workers = max(2, min(most, _WORKERS_BYTES // (self.config.plan.update_bytes + 1)))
@@ -74,7 +70,7 @@ class OpenRound:
             RoundClosedError: The round takes no more uploads.
         """
         with self._validating:
-            self._validate(upload)
+            validate(self._validator, upload)
         self.inbox.add(new_token() + _SUFFIX, upload)
 
     async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
@@ -88,7 +84,6 @@ class OpenRound:
     def close(self) -> None:
         self.inbox.shut()
         self._workers.shutdown()
-        self._resources.close()
 
 
 class Inbox:

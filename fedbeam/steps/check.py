@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 from google.protobuf.message import Message
 
-from fedbeam.engine.check import PlanReport, check_plan
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import Plan, open_plan
+from fedbeam.engine.plans.check import PlanReport, check_plan
 from fedbeam.errors import MissingFileError
 from fedbeam.storage import Location, StorageOptions, read_file
 
@@ -16,13 +16,22 @@ Source: TypeAlias = Location | bytes | Message
 def check(
     plan: Source, *, phase: str | None = None, storage_options: StorageOptions = None
 ) -> PlanReport:
-    """Describes a plan, or raises an error that names what keeps it from running."""
+    """Returns a description of a plan, with the fields of `fedbeam check --json`.
+
+    Args:
+        plan: A path, a URL, or the plan itself as bytes or a message.
+        phase: The server phase, "v1" or "v2"; by default the latest that the plan has.
+        storage_options: Arguments for the fsspec file system.
+
+    Raises:
+        PlanError: The plan cannot run. The message says why.
+    """
     return check_plan(read_plan(plan, phase, storage_options))
 
 
 def read_plan(source: Source, phase: str | None, storage_options: StorageOptions) -> Plan:
     data, name = read_source(source, "plan", storage_options)
-    return Plan(data, phase, name)
+    return open_plan(data, phase, name)
 
 
 def read_source(source: Source, kind: str, storage_options: StorageOptions) -> tuple[bytes, str]:

@@ -38,7 +38,15 @@ def expire(
     yes: bool = False,
     storage_options: StorageOptions = None,
 ) -> ExpireResult:
-    """Keeps the uploads and savepoints of that many last rounds. Without `yes` it only lists."""
+    """Deletes old uploads, seeds, savepoints and abandoned attempts, and returns what they were.
+
+    Args:
+        run: The run's path or URL.
+        keep_uploads: How many of the last rounds keep their uploads.
+        keep_savepoints: How many keep their savepoints; by default all.
+        yes: Whether to delete. Without it, the result only lists the files.
+        storage_options: Arguments for the fsspec file system.
+    """
     if keep_uploads < 0:
         raise UsageError(f"Cannot keep the uploads of {keep_uploads} rounds. Give 0 or more.")
     if keep_savepoints is not None and keep_savepoints < 1:

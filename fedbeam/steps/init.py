@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedbeam.engine import server
-from fedbeam.engine.check import check_plan, check_savepoint
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import Plan
+from fedbeam.engine.plans.check import check_plan, check_savepoint
 from fedbeam.errors import PlanError, UsageError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import commits, paths, records
@@ -31,7 +30,13 @@ def init_run(
     max_upload_bytes: int | None = None,
     storage_options: StorageOptions = None,
 ) -> RoundResult:
-    """Starts a run and publishes round 1's client files. Returns round 0, the initial state."""
+    """Starts a run and publishes round 1's client files. Returns round 0, the initial state.
+
+    `plan` and `checkpoint` are paths, URLs or content. `fedbeam init --help` explains the settings.
+
+    Raises:
+        FedbeamError: The folder is taken, the plan cannot run, or the checkpoint does not fit it.
+    """
     sizes = {
         "min_clients": min_clients,
         "shard_size": shard_size,
@@ -82,7 +87,7 @@ def create_run(
     folder: Folder, config: RoundConfig, plan: Plan, state: Mapping[str, bytes], *origin: Any
 ) -> Run:
     outputs = {**state, paths.PLAN: plan.data, paths.CLIENT_PLAN: plan.client_plan}
-    return commits.create_run(folder, config, outputs, library_versions(), *origin)
+    return commits.create_run(folder, config, outputs, library_versions(plan), *origin)
 
 
 def import_savepoint(run: Run, savepoint: bytes) -> RoundInputs:
@@ -92,4 +97,4 @@ def import_savepoint(run: Run, savepoint: bytes) -> RoundInputs:
 
 
 def _prepare(plan: Plan, savepoint: bytes, name: str) -> dict[str, bytes]:
-    return state_files(server.prepare(plan, check_savepoint(plan, savepoint, name), Seed.draw()))
+    return state_files(plan.prepare(check_savepoint(plan, savepoint, name), Seed.draw()))

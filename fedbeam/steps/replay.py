@@ -14,13 +14,11 @@ from fedbeam.errors import (
     RoundError,
 )
 from fedbeam.runs import paths, records
-from fedbeam.runs.attempts import Attempt, Shard
-from fedbeam.runs.history import read_shards
-from fedbeam.runs.records import Commit
+from fedbeam.runs.attempts import Attempt, Partial, Shard
+from fedbeam.runs.records import Commit, Verdicts
 from fedbeam.runs.run import Run
-from fedbeam.steps import folding, stepping
-from fedbeam.steps.folding import Partial
-from fedbeam.steps.tasks import library_versions
+from fedbeam.steps.round import apply
+from fedbeam.steps.tasks import library_versions, load_task
 from fedbeam.storage import Folder
 
 # These say something about the record. Any other error is a failure of the replay itself.
@@ -29,6 +27,8 @@ _FINDINGS = (CorruptRunError, MissingFileError, NotReadyError, RoundError)
 
 @dataclasses.dataclass(frozen=True)
 class RoundReplay:
+    """What replaying one round found."""
+
     round: int
     status: Literal["same", "differs", "expired"]
     causes: list[str] = dataclasses.field(default_factory=list)
@@ -37,69 +37,49 @@ class RoundReplay:
 
 
 @dataclasses.dataclass(frozen=True)
-class Unfolded:
-    """Stands in for the partial of a shard that could not be folded again."""
-
-    shard: Shard
-    causes: list[str]
-
-
-@dataclasses.dataclass(frozen=True)
 class Replayer:
+    """The steps around the fold of a replay. They leave what they find in `scratch`."""
+
     run: Run
     scratch: Folder
 
-    def fold(self, shard: Shard) -> Partial | Unfolded:
+    def shards(self, round: int) -> list[Shard]:
+        """Returns the shards that the round's commit records, or none if that record is damaged."""
         try:
-            attempt = self._attempt(self.run.commit(shard.round))
-            try:
-                return folding.fold_shard(attempt, shard)
-            except MissingFileError as error:
-                there = attempt.uploads.list()
-                listed = attempt.listing(shard.position).uploads
-                gone = [attempt.uploads.locate(path) for path in listed if path not in there]
-                return Unfolded(
-                    shard, [f"The upload {url} is missing." for url in gone] or [str(error)]
-                )
-        except _FINDINGS as error:
-            return Unfolded(shard, [str(error)])
+            workspace = self.scratch / f"{round:06d}"
+            return Attempt.again(self.run, self.run.commit(round), workspace).shards
+        except CorruptRunError as error:
+            self._store(RoundReplay(round, "differs", [str(error)]))
+            return []
 
-    def compare(self, partials: Sequence[Partial | Unfolded]) -> int:
-        """Leaves its finding in scratch space, for `result`. Returns the round."""
-        commit = self.run.commit(partials[0].shard.round)
+    def compare(self, partials: Sequence[Partial]) -> None:
+        """Applies a round's partials, and compares the outputs with the commit's."""
+        commit = self.run.commit(partials[0].shard.attempt.round)
         causes, differences = list(self._damaged_outputs(commit)), []
-        causes += [cause for p in partials if isinstance(p, Unfolded) for cause in p.causes]
         try:
-            attempt = self._attempt(commit)
-            folded = [partial for partial in partials if isinstance(partial, Partial)]
-            causes += self._changed_uploads(commit, attempt, folded)
-            if len(folded) == len(partials):
-                outputs = stepping.step(attempt, folded).outputs
-                if mismatch := _mismatch(commit, outputs):
-                    causes += [mismatch, *([] if causes else _other_causes(commit))]
-                    differences = self._differences(commit, outputs[paths.SAVEPOINT])
+            causes += _changed_uploads(partials)
+            outputs = apply(partials).files
+            if mismatch := _mismatch(commit, outputs):
+                causes += [mismatch, *([] if causes else self._other_causes(commit))]
+                differences = self._differences(commit, outputs[paths.SAVEPOINT])
         except _FINDINGS as error:
-            causes.append(str(error))
+            causes += [] if causes and isinstance(error, MissingFileError) else [str(error)]
         status: Literal["same", "differs"] = "differs" if causes else "same"
-        finding = RoundReplay(commit.round, status, list(dict.fromkeys(causes)), differences)
-        # If this step has run before, it took the partials away, and its finding is the true one.
-        if not self.scratch.exists(path := f"results/{commit.round}.json"):
-            self.scratch.write(path, records.dump(finding), durable=False)
+        self._store(RoundReplay(commit.round, status, list(dict.fromkeys(causes)), differences))
         self.scratch.delete(f"{commit.round:06d}/partials")
-        return commit.round
-
-    def fold_and_compare(self, shards: Sequence[Shard]) -> int:
-        return self.compare([self.fold(shard) for shard in shards])
 
     def result(self, round: int) -> RoundReplay:
         path = f"results/{round}.json"
         return records.load(self.scratch.read(path), RoundReplay, self.scratch.locate(path))
 
-    def finished_rounds(self) -> int:
+    def count_finished(self) -> int:
         return sum(name.endswith(".json") for name in self.scratch.list("results"))
 
-    def _attempt(self, commit: Commit) -> Attempt:
-        return Attempt.again(self.run, commit, self.scratch / f"{commit.round:06d}")
+    def _store(self, finding: RoundReplay) -> None:
+        path = f"results/{finding.round}.json"
+        # If this step has run before, it took the partials away, and its finding is the true one.
+        if not self.scratch.exists(path):
+            self.scratch.write(path, records.dump(finding), durable=False)
 
     def _damaged_outputs(self, commit: Commit) -> Iterator[str]:
         commits = [commit]
@@ -112,20 +92,9 @@ class Replayer:
                 except CorruptRunError as error:
                     yield str(error)
 
-    def _changed_uploads(
-        self, commit: Commit, attempt: Attempt, partials: Sequence[Partial]
-    ) -> Iterator[str]:
-        shards = list(read_shards(self.run, commit)) if partials else []
-        for partial in partials:
-            listing, then = shards[partial.shard.position]
-            now = folding.read_verdicts(attempt, partial).accepted(listing)
-            for path, receipt in then.accepted(listing).items():
-                if receipt != now.get(path):
-                    yield f"The upload {attempt.uploads.locate(path)} changed after it was counted."
-
     def _differences(self, commit: Commit, savepoint: bytes) -> list[TensorDifference]:
         # Both have the same noise, so their difference would show a client's update without any.
-        if self.run.config().plan.noise:
+        if commit.config.plan.noise:
             return []
         try:
             committed = checkpoints.decode(self.run.read_output(commit, paths.SAVEPOINT))
@@ -133,21 +102,37 @@ class Replayer:
         except FedbeamError:
             return []
 
+    def _other_causes(self, commit: Commit) -> list[str]:
+        """Returns why intact inputs may give other outputs."""
+        if not commit.replayable:
+            return ["The round is not replayable: the plan has randomness that cannot be seeded."]
+        now = library_versions(load_task(self.run, commit.config, None).server_step)
+        return [
+            f"The round ran with {name} {commit.versions[name]}, and this process has {version}."
+            for name, version in now.items()
+            if commit.versions.get(name, version) != version
+        ] or [
+            "Its inputs and library versions are unchanged, so the processor may compute otherwise."
+        ]
+
+
+def _changed_uploads(partials: Sequence[Partial]) -> Iterator[str]:
+    attempt = partials[0].shard.attempt
+    present = attempt.uploads.list() if any(partial.error for partial in partials) else None
+    for partial in partials:
+        assert partial.shard.committed is not None
+        listing = partial.shard.read_listing()
+        then = attempt.run.read_record(partial.shard.committed, Verdicts).accepted(listing)
+        now = then if partial.error else partial.read_verdicts().accepted(listing)
+        for path in then:
+            if present is not None and path not in present:
+                yield f"The upload {attempt.uploads.locate(path)} is missing."
+            elif now.get(path) != then[path]:
+                yield f"The upload {attempt.uploads.locate(path)} changed after it was counted."
+
 
 def _mismatch(commit: Commit, outputs: dict[str, bytes]) -> str | None:
     hashes = {(name, records.sha256(data)) for name, data in outputs.items()}
     committed = {(name, file.sha256) for name, file in commit.outputs.items()}
     names = sorted({name for name, _ in hashes ^ committed})
     return f"Recomputed, {', '.join(names[:5])} came out otherwise." if names else None
-
-
-def _other_causes(commit: Commit) -> list[str]:
-    """Why intact inputs may give other outputs."""
-    if not commit.replayable:
-        return ["The round is not replayable: the plan has randomness that cannot be seeded."]
-    now = library_versions()
-    return [
-        f"The round ran with {library} {version}, and this process has {now.get(library)}."
-        for library, version in commit.versions.items()
-        if version != now.get(library)
-    ] or ["Its inputs and library versions are unchanged, so the processor may compute otherwise."]

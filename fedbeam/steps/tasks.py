@@ -1,51 +1,91 @@
-"""Carries plans and states between the ledger's files and the engine's values."""
+"""Picks, from a round's config, the parts that run it. Nothing after this asks which they are."""
 
 import dataclasses
+import functools
 import platform
 import threading
+from collections.abc import Callable
 
+import cachetools
 import numpy as np
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.aggregation import Aggregation
-from fedbeam.engine.plan import Plan
-from fedbeam.engine.server import State
+from fedbeam.checkpoints import Tensors
+from fedbeam.engine.aggregators import Aggregator
+from fedbeam.engine.aggregators.graph import GraphAggregator
+from fedbeam.engine.aggregators.sums import SumAggregator
+from fedbeam.engine.plans import Plan, V1Plan, open_plan
+from fedbeam.engine.server_step import ServerStep, State
+from fedbeam.engine.validation import PlanValidator, Validator
+from fedbeam.formats.update import Update
 from fedbeam.runs import paths
+from fedbeam.runs.config import RoundConfig, Settings
 from fedbeam.runs.records import Files
 from fedbeam.runs.run import Run
 
-_MAX_WARM_PLANS = 4
-_warm_plans: dict[tuple[str, str], Plan] = {}
+_plans: cachetools.LRUCache = cachetools.LRUCache(maxsize=4)
 _lock = threading.Lock()
 
 
-def load_plan(run: Run) -> Plan:
-    """Each process reads and analyses a plan once."""
-    key = (run.config().plan.sha256, run.config().settings.phase)
-    with _lock:
-        plan = _warm_plans.pop(key, None) or Plan(run.read_plan(), key[1], f"The plan of {run}")
-        _warm_plans[key] = plan
-        if len(_warm_plans) > _MAX_WARM_PLANS:
-            del _warm_plans[next(iter(_warm_plans))]
-        return plan
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """The parts that run one round."""
+
+    upload_limit: int
+    """The most bytes that an upload may have."""
+    validator: Callable[[bool], Validator]
+    """Makes a validator for one thread. Given True, it also makes the checks that are slow."""
+    aggregator: Aggregator
+    server_step: ServerStep
+    unpack: Callable[[Update], Tensors]
+    """Returns what the aggregator makes of one update, beyond the tensors that it holds."""
 
 
-def load_aggregation(run: Run, start: Files) -> Aggregation:
-    """The plan's aggregation and the run's settings, for a round that starts from these files."""
-    settings = run.config().settings
-    aggregation = dataclasses.replace(
-        load_plan(run).aggregation,
-        wrap_integers=settings.wrap_integers,
-        max_upload_bytes=settings.max_upload_bytes,
+def load_task(run: Run, config: RoundConfig, inputs: Files | None) -> Task:
+    """Returns the parts for a round that starts from `inputs`.
+
+    Without inputs, as for a round whose state has expired, the checks that need them are left out.
+    """
+    plan, state = load_plan(run, config), None
+    if inputs is not None and plan.aggregation.bounded_by_state:
+        file = inputs.get(paths.INTERMEDIATE)
+        state = checkpoints.decode(run.read(file)) if file else {}
+    return plan_task(plan, config.settings, state)
+
+
+def plan_task(plan: Plan, settings: Settings, state: Tensors | None = None) -> Task:
+    """Returns the parts for a plan's round, whose intermediate state is `state`."""
+    aggregation = plan.aggregation.for_round(
+        state, settings.wrap_integers, settings.max_upload_bytes
     )
-    if not aggregation.needs_state:
-        return aggregation
-    file = start.get(paths.INTERMEDIATE)
-    return aggregation.with_state(checkpoints.decode(run.read(file)) if file else {})
+    aggregator, try_alone = SumAggregator(aggregation), None
+    if aggregation.graph_reason:
+        assert isinstance(plan, V1Plan)
+        aggregator = GraphAggregator(plan, aggregation)
+        try_alone = aggregator.try_alone
+    validator = functools.partial(PlanValidator, aggregation, try_alone)
+    return Task(aggregation.upload_limit, validator, aggregator, plan, try_alone or (lambda _: {}))
+
+
+def load_plan(run: Run, config: RoundConfig | None = None) -> Plan:
+    """Returns the plan of a config, by default the open round's. A process analyses it once."""
+    config = config or run.config()
+    key = (config.plan.sha256, config.settings.phase)
+    with _lock:
+        if key not in _plans:
+            _plans[key] = open_plan(run.read_plan(), key[1], f"The plan {key[0][:12]}")
+        return _plans[key]
+
+
+def clear_cache() -> None:
+    """Frees the plans that this process keeps warm, with their TensorFlow sessions."""
+    with _lock:
+        _plans.clear()
 
 
 def state_files(state: State) -> dict[str, bytes]:
+    """Returns a state's files, by the names in `paths`."""
     files = {
         paths.SAVEPOINT: state.savepoint,
         paths.CLIENT_INIT: state.client_init,
@@ -56,13 +96,11 @@ def state_files(state: State) -> dict[str, bytes]:
     return {name: data for name, data in files.items() if data is not None}
 
 
-def library_versions() -> dict[str, str]:
-    """Those that a round's arithmetic depends on."""
-    from fedbeam.compat.tensorflow import arithmetic_settings
-
+def library_versions(server_step: ServerStep) -> dict[str, str]:
+    """Returns the versions and settings that a round's arithmetic depends on."""
     return {
         "fedbeam": fedbeam.__version__,
-        **arithmetic_settings(),
+        **server_step.versions(),
         "numpy": np.__version__,
         "python": platform.python_version(),
         "machine": platform.machine(),

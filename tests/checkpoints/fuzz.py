@@ -15,17 +15,18 @@ from fedbeam.errors import DataError
 
 with atheris.instrument_imports(include=["fedbeam"]):
     from fedbeam import checkpoints
+    from fedbeam.formats.update import open_upload
 
 from tests.support.tables import repair_crcs
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
-READER = checkpoints.CheckpointReader(limit=1 << 20)
+READER = checkpoints.CheckpointReader()
 
 
 def read(data):
     for each in (data, repair_crcs(data)):
         with contextlib.suppress(DataError):
-            checkpoint = READER.open(each)
+            checkpoint = open_upload(each, 1 << 20, READER)
             for name in checkpoint.specs:
                 assert checkpoint.tensor(name).size == checkpoint.flat((name,)).size
 

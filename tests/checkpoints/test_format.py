@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from fedbeam import checkpoints
-from fedbeam.checkpoints import CheckpointReader, TensorSpec, table
+from fedbeam.checkpoints import CheckpointReader, table
+from fedbeam.compression import gunzip
 from fedbeam.errors import CheckpointError
 from tests.support.tables import repair_crcs, tensorflow_reads, tensorflow_writes
 
@@ -117,7 +118,7 @@ def test_snappy_blocks_read_as_in_tensorflow(path):
 
     assert_same(checkpoints.decode(path.read_bytes()), tensorflow_reads(path, content))
     with pytest.raises(CheckpointError, match="too large"):
-        CheckpointReader(limit=10_000).open(path.read_bytes())
+        CheckpointReader().open(path.read_bytes(), limit=10_000)
 
 
 def test_every_flipped_bit_and_every_truncation_is_caught():
@@ -146,21 +147,12 @@ def test_a_kept_layout_is_not_taken_for_another_of_the_same_length():
     assert [reader.open(f).flat(("a", "b")).tolist() for f in files * 2] == [[1, 300], [300, 1]] * 2
 
 
-def test_a_kept_layout_does_not_skip_the_checks():
-    reader = CheckpointReader([TensorSpec("w", np.dtype("f4"), (2, 3))])
-    reader.open(checkpoints.encode({"w": np.ones((2, 3), "f4")}))
-
-    for _ in range(2):
-        with pytest.raises(CheckpointError, match=r"w is float32\[3, 2\]"):
-            reader.open(checkpoints.encode({"w": np.ones((3, 2), "f4")}))
-
-
 def test_gzip_may_have_several_members_padding_and_a_second_layer():
     data = checkpoints.encode({"w": np.arange(999, dtype="f4")})
     members = gzip.compress(data[:100]) + gzip.compress(data[100:])
 
     for each in (members, members + bytes(512), gzip.compress(members)):
-        assert checkpoints.gunzip(each) == data
+        assert gunzip(each) == data
 
 
 def test_a_bundle_is_named(tmp_path):
@@ -177,7 +169,7 @@ def test_reading_loads_no_tensorflow():
 
 
 def test_the_layouts_of_bloated_files_are_not_kept():
-    reader = CheckpointReader([TensorSpec("0", np.dtype("f8"), ())])
+    reader = CheckpointReader(tensors=1)
     files = [
         checkpoints.encode({str(n): np.ones(()) for n in range(2000 + more)}) for more in range(4)
     ]

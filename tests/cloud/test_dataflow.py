@@ -5,9 +5,10 @@ import re
 import pytest
 
 import fedbeam
-from fedbeam.pipelines.round import begin_attempt, submit_round
+from fedbeam.pipelines.round import submit_round
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.protos import plan_pb2
+from fedbeam.runs.attempts import Attempt
 from fedbeam.runs.run import Run
 from fedbeam.transforms.round import RunRound
 from tests.support.cloud_dataflow import run_staged
@@ -154,7 +155,7 @@ def test_the_job_stays_small_with_many_uploads_and_a_large_plan(gcs, name, dataf
     plan.client_tflite_graph_bytes = os.urandom(30 << 20)
     run = Run.open(CASE.init(gcs.folder(name), plan=plan.SerializeToString(), shard_size=1))
     listing = {f"client-{number:032x}": 1000 for number in range(100_000)}
-    attempt = begin_attempt(run, 1, "uploads/000001", listing, ())
+    attempt = Attempt.begin(run, 1, "uploads/000001", listing, ())
 
     Launcher(dataflow.flags).submit(RunRound(attempt), name="round-1")
 

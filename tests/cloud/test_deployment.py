@@ -28,7 +28,7 @@ def test_workers_get_this_package_and_these_versions(gcs, name, dataflow):
     assert not any(pin.startswith(("tensorflow-federated", "pytest", "s3fs")) for pin in pins)
     with zipfile.ZipFile(staged_wheel(dataflow.staging)) as wheel:
         assert (
-            wheel.read("fedbeam/transforms/rounds.py")
+            wheel.read("fedbeam/transforms/round.py")
             == (ROOT / "transforms" / "rounds.py").read_bytes()
         )
 

@@ -4,7 +4,7 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import open_plan
 from tests.compiler import learning, reference
 from tests.support.corpus import CORPUS, read_tensors
 
@@ -26,7 +26,7 @@ def test_our_plan_takes_the_corpus_updates(tmp_path, case, phase, process, width
     )
     initial = (folder / "initial.ckpt").read_bytes()
     assert checkpoints.decode(compiled.checkpoint).keys() == checkpoints.decode(initial).keys()
-    assert Plan(compiled.plan.SerializeToString()).aggregation.graph_reason is None
+    assert open_plan(compiled.plan.SerializeToString()).aggregation.graph_reason is None
     run = reference.start(tmp_path / "run", compiled._replace(checkpoint=initial))
 
     for number in (1, 2, 3):

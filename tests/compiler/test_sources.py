@@ -10,7 +10,7 @@ from fedbeam.clients.graphs.runner import ClientRunner
 from fedbeam.compiler import compile_next
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import from_tensors, to_tensors
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import open_plan
 from fedbeam.protos.plan_pb2 import ExampleSelector
 from tests.compiler import counting, learning, reference
 from tests.simulation.records import write_clients
@@ -82,7 +82,9 @@ def test_a_form_that_grappler_has_optimized_trains(tmp_path, caplog):
 
 def test_a_bare_next_takes_a_struct_of_selectors():
     selectors = {"test": "app:/b", "train": ExampleSelector(collection_uri="app:/a")}
-    plan = Plan(compile_next(counting.two_datasets()[1], selectors=selectors).SerializeToString())
+    plan = open_plan(
+        compile_next(counting.two_datasets()[1], selectors=selectors).SerializeToString()
+    )
     example = tf.train.Example()
     example.features.feature["count"].int64_list.value.append(1)
     counts = {"app:/a": 2, "app:/b": 7}

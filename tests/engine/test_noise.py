@@ -10,11 +10,8 @@ import tensorflow as tf
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine import server
-from fedbeam.engine.fold import Folding
-from fedbeam.engine.plan import Plan
 from fedbeam.errors import RunError
-from fedbeam.privacy.seeds import Seed
+from fedbeam.steps.round import apply, fold_shard
 from fedbeam.transforms import RunRound
 from tests.support.corpus import Case
 from tests.support.plans import SmallRun, v1_plan
@@ -137,15 +134,12 @@ def test_the_seed_stays_in_private(tmp_path, caplog, capfd):
     assert all(p.stat().st_mode & 0o077 == 0 for p in (tmp_path / "private").rglob("*"))
 
 
-def test_the_noise_multiplier_is_right_in_80_of_80_steps():
+def test_the_noise_multiplier_is_right_in_80_of_80_steps(tmp_path):
     case = Case("dp_noise-v1")
-    plan = Plan((case.folder / "plan.pb").read_bytes())
-    state = server.State((case.folder / "initial.ckpt").read_bytes())
-    uploads = [path.read_bytes() for path in case.updates(1).iterdir()]
-    partial = Folding(plan, plan.aggregation, Seed.draw()).fold(lambda _: uploads).partial
+    attempt = fedbeam.begin_round(case.init(tmp_path), 1, case.updates(1))
+    partials = [fold_shard(shard) for shard in attempt.shards]
 
     for _ in range(80):
-        savepoint, _ = server.step(plan, plan.aggregation, state, [partial], 5, Seed.draw())
-        stored = checkpoints.decode(savepoint)
+        stored = checkpoints.decode(apply(partials).files["savepoint.ckpt"])
         multiplier = stored["server/aggregator/inner_agg/dp_event/events/0/noise_multiplier"]
         assert multiplier == pytest.approx(0.375)

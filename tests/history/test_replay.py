@@ -6,12 +6,13 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
+from fedbeam.engine.server_step import StepResult
 from fedbeam.errors import CorruptRunError
 from fedbeam.runs import records
-from fedbeam.runs.attempts import Shard
 from fedbeam.runs.run import Run
 from fedbeam.steps.init import import_savepoint
 from fedbeam.steps.replay import Replayer
+from fedbeam.steps.round import apply, fold_shard
 from fedbeam.storage import open_folder
 from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
 
@@ -126,7 +127,7 @@ def test_a_lost_commit_is_not_taken_for_the_end_of_the_run(run):
 def test_other_library_versions_are_named_when_nothing_else_explains(run, monkeypatch):
     reseal(run, 3, versions={"tensorflow": "0.1"})
     assert fedbeam.replay(run).ok
-    monkeypatch.setattr("fedbeam.steps.stepping.encode_metrics", lambda metrics: b"{}")
+    monkeypatch.setattr(StepResult, "metrics_json", lambda _: b"{}")
 
     assert "ran with tensorflow 0.1" in differing(run)[3]
 
@@ -161,7 +162,7 @@ def test_a_round_from_an_imported_state_replays_and_forks(run, tmp_path):
 
 def test_a_comparison_that_a_runner_repeats_keeps_its_finding(trained, tmp_path):
     replayer = Replayer(Run.open(trained), open_folder(tmp_path))
-    partials = [replayer.fold(Shard(1, position)) for position in range(2)]
+    partials = [fold_shard(shard) for shard in replayer.shards(1)]
 
     for _ in range(2):
         replayer.compare(partials)
@@ -170,13 +171,14 @@ def test_a_comparison_that_a_runner_repeats_keeps_its_finding(trained, tmp_path)
 
 
 def test_a_long_replay_holds_few_partials_at_a_time(tmp_path, monkeypatch):
-    run, held, compare = Case("count_sum-v2").train(tmp_path, 6, shard_size=4), [], Replayer.compare
+    run, held = Case("count_sum-v2").train(tmp_path, 6, shard_size=4), []
 
-    def count_then_compare(replayer, partials):
-        held.append(sum("/partials/" in path for path in replayer.scratch.list()))
-        return compare(replayer, partials)
+    def count_then_apply(partials):
+        scratch = pathlib.Path(partials[0].shard.attempt.workspace.url).parent
+        held.append(len(list(scratch.glob("*/partials/*"))))
+        return apply(partials)
 
-    monkeypatch.setattr(Replayer, "compare", count_then_compare)
+    monkeypatch.setattr("fedbeam.steps.replay.apply", count_then_apply)
     monkeypatch.setattr("fedbeam.pipelines.replay.cores", lambda: 2)
 
     assert [each.status for each in fedbeam.replay(run).rounds] == ["same"] * 6

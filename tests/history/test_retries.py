@@ -62,7 +62,7 @@ def test_the_runs_other_folders_are_no_updates(folder, tmp_path):
 def test_a_newer_format_is_refused_before_any_write(command, tmp_path, cli):
     CASE.upload(CASE.train(tmp_path, 1), 2)
     info = json.loads((tmp_path / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps(info | {"format_version": 2}))
+    (tmp_path / "run.json").write_text(json.dumps(info | {"format_version": 3}))
     before = snapshot(tmp_path)
 
     done = cli(command[0], tmp_path, *command[1:])

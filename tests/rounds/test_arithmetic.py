@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import fedbeam
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import open_plan
 from fedbeam.errors import NotReadyError, RoundError
 from fedbeam.runs.run import Run
 from fedbeam.steps.tasks import load_plan
@@ -117,7 +117,7 @@ def test_corpus_plans_give_the_same_bits_on_the_graph_path(name, tmp_path, monke
 def test_only_plain_sums_take_the_fast_path(accumulate, merge, is_plain):
     plan = v1_plan({"w": np.zeros(2, "f4")}, accumulate, merge)
 
-    assert (Plan(plan.SerializeToString()).aggregation.graph_reason is None) == is_plain
+    assert (open_plan(plan.SerializeToString()).aggregation.graph_reason is None) == is_plain
 
 
 @pytest.mark.parametrize("name", ["fedavg_momentum-v1", "secure_sums-v2"])
@@ -126,9 +126,9 @@ def test_a_fast_path_worker_loads_no_tensorflow(name, tmp_path):
     Case(name).upload(run, 1)
     code = """if True:
         import sys, fedbeam
-        from fedbeam.steps.committing import fold_for_commit
+        from fedbeam.steps.round import fold_shard
         attempt = fedbeam.begin_round(sys.argv[1])
-        print(fold_for_commit(attempt, attempt.shards[0]).accepted, "tensorflow" in sys.modules)
+        print(fold_shard(attempt.shards[0]).accepted, "tensorflow" in sys.modules)
     """
 
     assert subprocess.check_output([sys.executable, "-c", code, run], text=True) == "5 False\n"

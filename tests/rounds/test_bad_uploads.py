@@ -49,6 +49,7 @@ def bad_uploads(run):
         "half": ({"w": np.ones((3, 4), "f2")}, "update/w is float16"),
         "scalar": ({"w": np.float32(1)}, "update/w is float32[]"),
         "row": ({"w": np.ones((1, 4), "f4")}, "update/w is float32[1, 4]"),
+        "row-again": ({"w": np.ones((1, 4), "f4")}, "update/w is float32[1, 4]"),
         "nan": ({"w": one_nan}, "update/w holds NaN"),
         "infinity": ({"w": np.full((3, 4), -np.inf, "f4")}, "update/w holds infinity"),
         "huge-1": ({"w": np.full((3, 4), 3e38, "f4")}, "overflows"),

@@ -6,9 +6,9 @@ from typing import Self
 
 from google.protobuf.message import Message
 
-from fedbeam.engine import server, v1, v2
-from fedbeam.engine.graphs.select import Slices
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans import open_plan
+from fedbeam.engine.plans.base import Finalize
+from fedbeam.engine.server_step import Slices, State
 from fedbeam.errors import UsageError
 from fedbeam.privacy.seeds import Seed
 
@@ -29,13 +29,12 @@ class Session:
                 raise UsageError(
                     f"A Session takes the bytes of files, not {given!r}. Read it first."
                 )
-        self._plan, self._savepoint = Plan(bytes(plan), phase), bytes(checkpoint or b"")
-        self._seed = Seed.draw()
+        self._plan, self._savepoint = open_plan(bytes(plan), phase), bytes(checkpoint or b"")
         self._resources = contextlib.ExitStack()
         self._over = False
 
     def __enter__(self) -> Self:
-        _ = self._state
+        _ = self._round
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -53,32 +52,20 @@ class Session:
     @property
     def client_checkpoint(self) -> bytes:
         """The client init. It is empty if the plan broadcasts nothing."""
-        return self._state.client_init or b""
+        return self._round[0].client_init or b""
 
     @property
     def slices(self) -> Slices:
         """For each id in the client init, the slice of each key."""
-        return self._state.slices
+        return self._round[0].slices
 
     def finalize(self, aggregate: bytes) -> bytes:
         """Takes one partial (V1) or the aggregate (V2), and returns the new savepoint."""
         if self._over:
             raise UsageError("This session's round is over. Start a new Session for the next.")
-        state, self._over = self._state, True
-        if self._plan.phase == "v2":
-            return v2.result(
-                self._plan, state.intermediate, lambda: aggregate, self._seed.derive("server")
-            )[0]
-        self._v1.merge(aggregate)
-        return self._v1.apply()[0]
+        finalize, self._over = self._round[1], True
+        return finalize([aggregate])[0]
 
     @functools.cached_property
-    def _v1(self) -> v1.Server:
-        session = self._plan.runner("server").session(self._seed)
-        return v1.Server(self._plan, self._resources.enter_context(session))
-
-    @functools.cached_property
-    def _state(self) -> server.State:
-        if self._plan.phase == "v2":
-            return server.prepare(self._plan, self._savepoint, self._seed.derive("prepare"))
-        return server.State(self._savepoint, self._v1.start(self._savepoint), self._v1.slices())
+    def _round(self) -> tuple[State, Finalize]:
+        return self._resources.enter_context(self._plan.in_memory(self._savepoint, Seed.draw()))

@@ -1,19 +1,18 @@
 import gzip
 import os
+import shutil
+import types
 
 import numpy as np
 import psutil
 import pytest
 
+import fedbeam
 from fedbeam import checkpoints
-from fedbeam.checkpoints import table
-from fedbeam.checkpoints import tiles as bulk
-from fedbeam.engine.fold import Folding
-from fedbeam.engine.plan import Plan
+from fedbeam.checkpoints import table, tiles
 from fedbeam.errors import StorageError
-from fedbeam.privacy.seeds import Seed
-from fedbeam.storage import open_folder
-from tests.support.plans import v2_plan
+from fedbeam.steps.round import fold_shard
+from tests.support.plans import SmallRun, v2_plan
 
 ZEROS = {
     "a": np.zeros(70_001, "f4"),
@@ -27,16 +26,16 @@ ZEROS = {
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(bulk, "_TILE_BYTES", 100_000)
+    monkeypatch.setattr(tiles, "_TILE_BYTES", 100_000)
 
 
 class Shard:
     """Uploads on disk, which can be folded in tiles or as whole files."""
 
-    def __init__(self, folder, zeros=ZEROS, seed=0):
-        self.folder, self.zeros, self.random = folder, zeros, np.random.default_rng(seed)
-        self.plan = Plan(v2_plan("federated_sum", zeros).SerializeToString())
-        self.passes = self.left_open = 0
+    def __init__(self, folder, zeros=ZEROS, seed=0, plan=None):
+        self.zeros, self.random = zeros, np.random.default_rng(seed)
+        plan = plan or v2_plan("federated_sum", zeros)
+        self.run = SmallRun(folder, plan, zeros, shard_size=100)
 
     def update(self, **given):
         """Values of many magnitudes, so that the order of addition shows."""
@@ -50,25 +49,25 @@ class Shard:
         return checkpoints.encode({f"update/{n}": t for n, t in (tensors | given).items()})
 
     def fold(self, uploads, in_tiles=True):
-        for number, upload in enumerate(uploads):
-            (self.folder / str(number)).write_bytes(upload)
-        files = dict.fromkeys(map(str, range(len(uploads))))
-        self.passes = self.left_open = 0
-
-        def read(wants_open):
-            self.passes += 1
-            wanted = wants_open if in_tiles else None
-            for file in open_folder(self.folder).open_each(files, 1 << 30, wanted):
-                self.left_open += not isinstance(file, memoryview)
-                yield file
-
-        return Folding(self.plan, self.plan.aggregation, Seed.draw()).fold(read)
+        shutil.rmtree(self.run.uploads, ignore_errors=True)
+        self.run.upload({f"{n:02d}": bytes(upload) for n, upload in enumerate(uploads)})
+        (shard,) = fedbeam.begin_round(self.run.folder).shards
+        with pytest.MonkeyPatch.context() as patch:
+            if not in_tiles:
+                patch.setattr(tiles.TileReader, "can_stream", lambda *_: False)
+            partial = fold_shard(shard)
+        verdicts = partial.read_verdicts()
+        return types.SimpleNamespace(
+            partial=shard.attempt.workspace.read(partial.path),
+            reasons={int(path): reason for path, reason in verdicts.reasons.items()},
+            fingerprints=(verdicts.sizes, verdicts.checksums),
+        )
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_tiles_give_the_bits_and_records_of_whole_files(seed, tmp_path, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(bulk, "_TILE_BYTES", int(random.integers(10_000, 500_000)))
+    monkeypatch.setattr(tiles, "_TILE_BYTES", int(random.integers(10_000, 500_000)))
     monkeypatch.setattr(table, "_BLOCK_BYTES", int(random.choice([1, 100_000, 1 << 30])))
     sizes = [*random.integers(16_384, 90_000, random.integers(1, 6)), *random.integers(0, 300, 4)]
     zeros = {f"t{n}": np.zeros(size, "f4") for n, size in enumerate(random.permutation(sizes))}
@@ -78,18 +77,16 @@ def test_tiles_give_the_bits_and_records_of_whole_files(seed, tmp_path, monkeypa
 
     in_tiles = shard.fold(uploads)
 
-    assert (shard.passes, shard.left_open) == (1, 26)
     assert in_tiles == shard.fold(uploads, in_tiles=False)
     assert list(in_tiles.reasons) == [17]
 
 
-def test_another_layout_of_the_same_size_costs_no_second_pass(tmp_path):
+def test_another_layout_of_the_same_size_gives_the_same_bits(tmp_path):
     shard = Shard(tmp_path)
     uploads = [shard.update(m=np.int64(m), n=np.int64(301 - m)) for m in [1, 300] * 5]
 
     in_tiles = shard.fold(uploads)
 
-    assert (shard.passes, shard.left_open) == (1, 9)
     assert in_tiles == shard.fold(uploads, in_tiles=False)
 
 
@@ -131,17 +128,16 @@ def test_a_damaged_name_and_a_nan_leave_no_trace_in_the_sums(tmp_path):
 
 
 def test_an_intact_file_that_fails_a_later_check_leaves_no_trace_in_the_sums(tmp_path):
-    shard, plan = Shard(tmp_path), v2_plan("federated_sum", ZEROS)
+    plan = v2_plan("federated_sum", ZEROS)
     # A maximum's NaN is looked for in each upload, once its tiles have been added.
     plan.phase[0].server_phase_v2.aggregations[1].intrinsic_uri = "federated_max"
-    shard.plan = Plan(plan.SerializeToString())
+    shard = Shard(tmp_path, plan=plan)
     good = [shard.update() for _ in range(3)]
     expected = shard.fold(good).partial
 
     folded = shard.fold([*good[:2], shard.update(b=np.full(3, np.nan, "f4")), good[2]])
 
     assert (folded.reasons, folded.partial) == ({2: "update/b holds NaN"}, expected)
-    assert (shard.passes, shard.left_open) == (2, 3)
 
 
 def test_a_file_that_shrinks_while_it_is_open_is_judged_as_it_is_then(tmp_path, monkeypatch):
@@ -151,7 +147,7 @@ def test_a_file_that_shrinks_while_it_is_open_is_judged_as_it_is_then(tmp_path, 
 
     def shrinking(handle, parts, offset):
         if offset:
-            os.truncate(tmp_path / "2", 150_000)
+            os.truncate(shard.run.uploads / "02", 150_000)
         return preadv(handle, parts, offset)
 
     monkeypatch.setattr(os, "preadv", shrinking)

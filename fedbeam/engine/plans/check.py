@@ -1,17 +1,16 @@
 """Decides whether a plan can run, and describes it. Imports TensorFlow."""
 
 import dataclasses
-import functools
-import operator
 
-from fedbeam.checkpoints import CheckpointReader, TensorSpec
+from fedbeam.checkpoints import TensorSpec, decode
+from fedbeam.checkpoints.tensors import require_specs, specs_of
 from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
 from fedbeam.compat.tensorflow import op_definition
 from fedbeam.compression import gunzip
 from fedbeam.engine.graphs.graph import Graph
-from fedbeam.engine.graphs.noise import Noise, find_noise
+from fedbeam.engine.graphs.noise import Noise
 from fedbeam.engine.graphs.select import SERVE_SLICES
-from fedbeam.engine.plan import Plan
+from fedbeam.engine.plans.base import Plan, refusals
 from fedbeam.errors import CheckpointError, DataError, PlanError
 from fedbeam.privacy.seeds import Seed
 
@@ -20,6 +19,8 @@ _APPEND_OPS = {"AppendSlices", "MergeAppendedSlices"}
 
 @dataclasses.dataclass(frozen=True)
 class PlanReport:
+    """What `fedbeam check` says of a plan."""
+
     phases: list[str]
     phase: str
     """The one that is described, and that runs."""
@@ -39,48 +40,38 @@ class PlanReport:
 
 
 def check_plan(plan: Plan) -> PlanReport:
-    """Raises PlanError if the plan cannot run."""
-    with plan.refusals():
+    """Returns a description of the plan, or raises PlanError if it cannot run."""
+    with refusals(plan.name):
         for graph in {graph for graph, _ in plan.roles.values()}:
             _check_ops(graph)
-        aggregation = plan.aggregation
-        for spec in [*aggregation.inputs.values(), *plan.state.values()]:
+    aggregation, state = plan.aggregation, plan.state
+    with refusals(plan.name):
+        for spec in [*aggregation.inputs.values(), *state.values()]:
             if spec.known_bytes > MAX_TENSOR_BYTES:
                 raise PlanError(f"{spec.name} is {spec.type}, over the 2 GiB limit for one tensor")
     for role, (graph, _) in plan.roles.items():
         if graph.nodes and (role != "shard" or aggregation.graph_reason):
             with plan.runner(role).session(Seed.draw()):
                 pass  # TensorFlow could load it.
-    noise = plan_noise(plan)
-    fast_reason = "named intrinsics" if plan.phase == "v2" else "every accumulator is a plain sum"
     return PlanReport(
         phases=plan.phases,
         phase=plan.phase,
         path="graph" if aggregation.graph_reason else "fast",
-        path_reason=aggregation.graph_reason or fast_reason,
+        path_reason=aggregation.graph_reason or plan.fast_reason,
         update_tensors=_types(aggregation.inputs),
         update_bytes=aggregation.update_bytes,
         upload_limit=aggregation.upload_limit,
         state_tensors=_types(plan.state),
         metrics=list(plan.metrics),
-        noise=noise,
-        replayable=not noise.unseedable,
+        noise=plan.noise,
+        replayable=plan.replayable,
         secure_sums={
-            term.source.name: f"{term.secure.kind} {term.secure.parameter}"
-            for term in aggregation.terms
-            if term.secure
+            each.source.name: f"{each.secure.kind} {each.secure.parameter}"
+            for each in aggregation.accumulators
+            if each.secure
         },
         select=any(SERVE_SLICES in _ops(graph) for graph, _ in plan.roles.values()),
     )
-
-
-@functools.lru_cache(maxsize=4)
-def plan_noise(plan: Plan) -> Noise:
-    found = []
-    for graph, roots in plan.roles.values():
-        # Ops that build slices are named only at run time, so any may be among them.
-        found.append(find_noise(graph, graph.nodes if SERVE_SLICES in _ops(graph) else roots))
-    return functools.reduce(operator.or_, found)
 
 
 def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
@@ -88,9 +79,7 @@ def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
     try:
         savepoint = bytes(gunzip(data))
         if plan.state:
-            checkpoint = CheckpointReader(plan.state.values()).open(savepoint)
-            for tensor in plan.state:
-                checkpoint.tensor(tensor)
+            require_specs(specs_of(decode(savepoint)), plan.state.values())
     except DataError as error:
         raise CheckpointError(
             f"{name} does not fit the plan: {error}. Use the initial checkpoint that was made "

@@ -1,0 +1,70 @@
+"""The `Aggregator` seam: how the updates of a round become one aggregate."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from fedbeam.compression import Buffer
+from fedbeam.errors import DataError
+from fedbeam.formats.update import Update
+from fedbeam.privacy.seeds import Seed
+
+
+class Files(Protocol):
+    """Files in storage, which are read anew each time they are iterated."""
+
+    def __iter__(self) -> Iterator[Buffer | DataError]:
+        """Yields each file's content, valid until the next, or the reason why it has none."""
+
+    def open(self, wanted: Callable[[int], bool]) -> Iterator[Any]:
+        """Yields the same, but leaves open and unread each local file whose size is wanted."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Aggregate:
+    """What `count` updates come to."""
+
+    count: int
+    totals: dict[str, np.ndarray]
+    """The server step may empty this, to free the memory."""
+    partials: Iterable[Any] = ()
+    """The partials in order, for a server step that merges them itself."""
+
+
+class RetryShard(Exception):
+    """A bad upload got into a fold, which must start again with care.
+
+    A message, if there is one, is the reason to reject the upload that was being added.
+    """
+
+
+class Fold(Protocol):
+    """The fold of one shard, while it is under way."""
+
+    def read(self, uploads: Files) -> Iterable[Any]:
+        """Returns the uploads in order, as a `Validator` takes them."""
+
+    def add(self, update: Update) -> None:
+        """Adds all of an update. If it raises DataError, it has added none of it."""
+
+    def finish(self) -> tuple[bytes, list[str]]:
+        """Returns the partial, and the names of the totals that overflowed."""
+
+
+class Aggregator(Protocol):
+    """Folds each shard into a partial, and merges the partials in order."""
+
+    def fold(self, seed: Seed, careful: bool) -> AbstractContextManager[Fold]:
+        """Starts a fold. One that is not `careful` may take shortcuts, and raise RetryShard."""
+
+    def merge(self, partials: Files, count: int) -> Aggregate:
+        """Returns the aggregate of `count` updates, or raises SumOverflowError."""
+
+    def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:
+        """Returns, by tensor, how much of the range of these totals an update takes alone."""
+
+    def explain_overflow(self, totals: Collection[str]) -> str:
+        """Returns the message for totals that overflow although no upload is to blame."""

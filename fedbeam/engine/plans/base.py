@@ -1,0 +1,179 @@
+"""What the two server phases of a plan share."""
+
+import abc
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from google.protobuf.message import DecodeError
+
+from fedbeam import checkpoints
+from fedbeam.checkpoints import Tensors, TensorSpec
+from fedbeam.checkpoints.tensors import distance, newly_non_finite, state_names
+from fedbeam.engine.aggregation import Aggregation
+from fedbeam.engine.aggregators import Aggregate
+from fedbeam.engine.graphs.graph import Graph
+from fedbeam.engine.graphs.restores import find_restores
+from fedbeam.engine.server_step import State, StepResult
+from fedbeam.errors import DataError, GraphError, PlanError, RoundError
+from fedbeam.privacy.seeds import Seed
+from fedbeam.protos import plan_pb2 as pb
+
+if TYPE_CHECKING:
+    from fedbeam.engine.graphs.noise import Noise
+    from fedbeam.engine.graphs.runtime import GraphRunner
+
+Role = Literal["prepare", "shard", "server"]
+Roles = dict[Role, tuple[Graph, list[str]]]
+"""For each role, its graph and all that it runs, feeds and fetches there."""
+Finalize = Callable[[Iterable[bytes]], tuple[bytes, Tensors]]
+"""Takes V1's partials or V2's aggregate, and returns the savepoint and the metrics."""
+
+
+class Plan(abc.ABC):
+    """A plan with one server phase, as a `ServerStep`. It keeps its analysis and graphs warm."""
+
+    phase: ClassVar[str]
+    fast_reason: ClassVar[str]
+    """Why this phase's plans can take the fast path."""
+
+    def __init__(self, data: bytes, message: pb.Plan, phases: list[str], name: str) -> None:
+        self.data, self.message, self.phases, self.name = data, message, phases, name
+        self.roles: Roles = {
+            role: (graph, [graph.node(root).name for root in roots if root])
+            for role, (graph, roots) in self._find_roles().items()
+        }
+        self._runners: dict[Role, GraphRunner] = {}
+
+    def prepare(self, savepoint: bytes, seed: Seed) -> State:
+        with _graph_failures():
+            return self._prepare(savepoint, seed)
+
+    def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
+        """Runs the server graph, and refuses a step that went wrong without raising."""
+        with _graph_failures():
+            savepoint, metrics = self._apply(state, aggregate, seed)
+        for name, value in metrics.items():
+            if name.rpartition("/")[2] == "update_non_finite" and value.any():
+                raise RoundError(
+                    f"The plan's server step discarded the round's update as not finite ({name}), "
+                    "as it does when the total weight is zero. Wait for more uploads, or exclude "
+                    "some."
+                )
+        before, after = read_state(state.savepoint), read_state(savepoint)
+        for name in newly_non_finite(before, after):
+            raise RoundError(
+                f"The server step made {name} NaN or infinite. Find the uploads that stand out "
+                "and run the round again with --exclude, or use a plan that clips updates."
+            )
+        return StepResult(savepoint, metrics, distance(before, after))
+
+    def versions(self) -> dict[str, str]:
+        from fedbeam.compat.tensorflow import arithmetic_settings
+
+        return arithmetic_settings()
+
+    @functools.cached_property
+    def replayable(self) -> bool:
+        return not self.noise.unseedable
+
+    @functools.cached_property
+    def noise(self) -> "Noise":
+        """The random ops of all its server graphs. Imports TensorFlow."""
+        return functools.reduce(operator.or_, (self.runner(role).noise for role in self.roles))
+
+    @functools.cached_property
+    def client_plan(self) -> bytes:
+        """The serialized ClientOnlyPlan."""
+        message = self.message
+        plan = pb.ClientOnlyPlan(
+            phase=message.phase[0].client_phase,
+            graph=message.client_graph_bytes.value,
+            tflite_graph=message.client_tflite_graph_bytes,
+        )
+        if message.HasField("tensorflow_config_proto"):
+            plan.tensorflow_config_proto.CopyFrom(message.tensorflow_config_proto)
+        return plan.SerializeToString(deterministic=True)
+
+    @functools.cached_property
+    def aggregation(self) -> Aggregation:
+        with refusals(self.name):
+            return self._analyse()
+
+    @functools.cached_property
+    def state(self) -> dict[str, TensorSpec]:
+        """The tensors that a savepoint must hold."""
+        graph = self.roles["prepare"][0]
+        with refusals(self.name):
+            restores = find_restores(graph, graph.under(self._savepoint_readers()))
+        return {restore.spec.name: restore.spec for restore in restores}
+
+    def runner(self, role: Role) -> "GraphRunner":
+        """Returns what runs a role's graph. Imports TensorFlow."""
+        if role not in self._runners:
+            from fedbeam.engine.graphs.runtime import GraphRunner
+
+            with refusals(self.name):
+                self._runners[role] = GraphRunner(*self.roles[role])
+        return self._runners[role]
+
+    @property
+    @abc.abstractmethod
+    def metrics(self) -> dict[str, str]:
+        """Each metric's name, and the tensor that holds it."""
+
+    @abc.abstractmethod
+    def in_memory(
+        self, savepoint: bytes, seed: Seed
+    ) -> contextlib.AbstractContextManager[tuple[State, Finalize]]:
+        """Runs both halves of one round with no checks, for `fedbeam.Session`."""
+
+    @abc.abstractmethod
+    def _prepare(self, savepoint: bytes, seed: Seed) -> State: ...
+
+    @abc.abstractmethod
+    def _apply(self, state: State, aggregate: Aggregate, seed: Seed) -> tuple[bytes, Tensors]: ...
+
+    @abc.abstractmethod
+    def _find_roles(self) -> Roles: ...
+
+    @abc.abstractmethod
+    def _analyse(self) -> Aggregation: ...
+
+    @abc.abstractmethod
+    def _savepoint_readers(self) -> Iterable[str]: ...
+
+
+def read_state(savepoint: bytes) -> Tensors:
+    """Returns the state in a savepoint. A plan may keep none, or use a format of its own."""
+    try:
+        tensors = checkpoints.decode(savepoint)
+    except DataError:
+        return {}
+    return {name: tensors[name] for name in state_names(tensors)}
+
+
+@contextlib.contextmanager
+def refusals(name: str) -> Iterator[None]:
+    """Makes a whole message of the bare causes that analysing a plan raises. Do not nest it."""
+    try:
+        yield
+    except (PlanError, DataError, DecodeError) as error:
+        cause = "it is no Federated Compute plan" if isinstance(error, DecodeError) else error
+        raise PlanError(
+            f"{name} cannot run: {cause}. Use a plan from `fedbeam compile`, or one that "
+            "Federated Compute's builder made with its default options."
+        ) from None
+
+
+@contextlib.contextmanager
+def _graph_failures() -> Iterator[None]:
+    try:
+        yield
+    except GraphError as error:
+        raise RoundError(
+            f"The server step failed: {error}. Check that the savepoint belongs to this plan, "
+            "and look for uploads that stand out."
+        ) from None

@@ -1,0 +1,68 @@
+"""The `ServerStep` seam: from a state and an aggregate to the new state and the clients' files."""
+
+import dataclasses
+import json
+import math
+from typing import Any, Protocol
+
+from fedbeam.checkpoints import Tensors
+from fedbeam.engine.aggregators import Aggregate
+from fedbeam.privacy.seeds import Seed
+
+Slices = dict[str, list[bytes]]
+"""Federated select's files: for each id that clients are given, the slice of each key."""
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """A savepoint, and what is made from it for the round that starts there."""
+
+    savepoint: bytes
+    client_init: bytes | None = None
+    slices: Slices = dataclasses.field(default_factory=dict)
+    intermediate: bytes | None = None
+    """What `prepare` keeps for `apply`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StepResult:
+    """What a server step came to."""
+
+    savepoint: bytes
+    metrics: Tensors
+    moved: float | None
+    """The L2 distance between the model before and after."""
+
+    def metrics_json(self) -> bytes:
+        """Returns the metrics as strict JSON."""
+        plain = {name: _plain(value.tolist()) for name, value in self.metrics.items()}
+        return json.dumps(plain, indent=1, sort_keys=True, allow_nan=False).encode() + b"\n"
+
+
+class ServerStep(Protocol):
+    """The server's arithmetic. Both methods raise RoundError if it fails."""
+
+    def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
+        """Returns the new savepoint, and the round's metrics."""
+
+    def prepare(self, savepoint: bytes, seed: Seed) -> State:
+        """Returns the files for the round that starts from this savepoint."""
+
+    def versions(self) -> dict[str, str]:
+        """Returns the libraries and process settings that its bits depend on, beside NumPy."""
+
+    @property
+    def replayable(self) -> bool:
+        """Whether the seed fixes all its randomness."""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, complex):
+        return _plain([value.real, value.imag])
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # NaN, Infinity or -Infinity, as a string.
+    return value

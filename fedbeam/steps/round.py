@@ -1,0 +1,210 @@
+"""One round, from its shards to its commit: fold, merge, apply, commit.
+
+Each function may run twice, even at once, so it writes only under names of its own.
+"""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbeam.engine.aggregators import Aggregate, RetryShard
+from fedbeam.engine.server_step import State
+from fedbeam.errors import (
+    CorruptRunError,
+    DataError,
+    FedbeamError,
+    MissingFileError,
+    NotReadyError,
+    SumOverflowError,
+)
+from fedbeam.privacy.seeds import Seed
+from fedbeam.runs import commits, lineage, paths, records
+from fedbeam.runs.attempts import Attempt, Partial, Shard
+from fedbeam.runs.records import Commit, RoundRecord, StoredFile, Verdicts
+from fedbeam.runs.uploads import FileList, client_name
+from fedbeam.steps import overflow
+from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundOutputs:
+    """What a round came to, before it is committed."""
+
+    files: dict[str, bytes]
+    partials: list[Partial]
+    """Those that were merged: after an overflow, not all the ones that were given."""
+    moved: float | None
+
+
+def fold_shard(shard: Shard, rejected: dict[str, str] | None = None) -> Partial:
+    """Checks and adds a shard's uploads, but for the `rejected` ones, and stores the partial.
+
+    The result is that of the good uploads alone, bit for bit. A replay keeps the old verdicts.
+    """
+    attempt, careful = shard.attempt, False
+    try:
+        task = _task(attempt)
+        if shard.committed:
+            rejected = attempt.run.read_record(shard.committed, Verdicts).reasons
+        reasons = dict(rejected or {})
+        while True:
+            try:
+                return _fold(task, shard, reasons, careful)
+            except RetryShard:
+                careful = True
+    except (MissingFileError, CorruptRunError) as error:  # Trying again would not help.
+        return Partial(shard, error=error)
+    except FedbeamError as error:
+        attempt.note_failure(error)
+        raise
+
+
+def _fold(task: Task, shard: Shard, reasons: dict[str, str], careful: bool) -> Partial:
+    attempt, listing = shard.attempt, shard.read_listing()
+    files = {path: size for path, size in listing.uploads.items() if path not in reasons}
+    validator, seed = task.validator(careful), _seed(attempt, f"shard {shard.position}")
+    sizes, checksums, found = dict(listing.uploads), dict.fromkeys(listing.uploads, 0), {}
+
+    with task.aggregator.fold(seed, careful) as fold, np.errstate(all="ignore"):
+        uploads = fold.read(FileList(attempt.uploads, files, task.upload_limit))
+        for path, upload in zip(files, uploads, strict=True):
+            sizes[path] = None if isinstance(upload, DataError) else len(upload)
+            try:
+                update = validator.open(upload)
+                if not shard.committed:
+                    validator.check(update)
+                fold.add(update)
+                checksums[path] = update.checksum
+            except DataError as error:
+                found[path] = str(error)
+            except RetryShard as retry:
+                if retry.args:
+                    reasons[path] = str(retry)
+                raise
+        content, overflowed = fold.finish() if len(found) < len(files) else (b"", [])
+
+    verdicts = Verdicts(list(sizes.values()), list(checksums.values()), reasons | found)
+    return shard.store(content, verdicts, overflowed)
+
+
+def merge(task: Task, partials: Sequence[Partial]) -> Aggregate:
+    """Returns the aggregate of the partials, which it takes in order."""
+    attempt, count = partials[0].shard.attempt, sum(partial.accepted for partial in partials)
+    if count < attempt.config.settings.min_clients:
+        raise _not_ready(partials, count)
+    overflowed = {name for partial in partials for name in partial.overflowed}
+    if overflowed:
+        raise SumOverflowError("A sum overflows.", tuple(overflowed))
+    files = {partial.path: partial.size for partial in partials if partial.accepted}
+    return task.aggregator.merge(FileList(attempt.workspace, dict(files)), count)
+
+
+def apply(partials: Sequence[Partial]) -> RoundOutputs:
+    """Merges the partials, runs the server step, and prepares the next round's files."""
+    for partial in partials:
+        if partial.error:
+            raise partial.error
+    attempt = partials[0].shard.attempt
+    task = _task(attempt)
+    try:
+        aggregate = merge(task, partials)
+        step = task.server_step.apply(_state(attempt), aggregate, _seed(attempt, "server"))
+    except SumOverflowError as error:
+        blamed = overflow.find_overflowing(task, partials, error.totals)
+        return apply(list(map(_without, partials, blamed)))
+    del aggregate  # It may be gigabytes.
+    state = task.server_step.prepare(step.savepoint, _seed(attempt, "prepare"))
+    files = {**state_files(state), paths.METRICS: step.metrics_json()}
+    return RoundOutputs(files, list(partials), step.moved)
+
+
+def commit(attempt: Attempt, partials: Sequence[Partial]) -> Commit:
+    """Applies the partials, commits and publishes. Returns the commit, whoever made it."""
+    run = attempt.run
+    try:
+        outputs = apply(partials)
+        winner = commits.try_commit(run, _describe(attempt, outputs), outputs.files)
+    except FedbeamError as error:
+        # The winner, maybe another execution of this very step, clears the partials away.
+        if not run.is_committed(attempt.round):
+            attempt.note_failure(error)
+            raise
+        winner = commits.finish_publishing(run, attempt.round)
+    if winner.attempt != attempt.id:
+        attempt.discard()
+    return winner
+
+
+def read_rejected(partials: Sequence[Partial]) -> dict[str, str]:
+    """Returns each rejected client's reason."""
+    verdicts = (partial.read_verdicts() for partial in partials if partial.rejected)
+    return {client_name(path): why for each in verdicts for path, why in each.reasons.items()}
+
+
+def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
+    """Writes the round's private records, and returns the commit that refers to them."""
+    run, partials, execution = attempt.run, outputs.partials, records.new_id()
+    workspace, rejected = paths.attempt(attempt.round, attempt.id), read_rejected(partials)
+    verdicts = [StoredFile(f"{workspace}/{p.verdicts.path}", p.verdicts.sha256) for p in partials]
+    record = records.dump(RoundRecord(attempt.seed, attempt.listings, verdicts, rejected))
+    record_file = StoredFile.of(f"{workspace}/record-{execution}.json", record)
+    run.folder.write(record_file.path, record)
+    if attempt.source != paths.uploads(attempt.round):
+        lineage.note_source(run, attempt.round, attempt.source)
+    server_step = _task(attempt).server_step
+    return commits.new_commit(
+        attempt.round,
+        attempt.config,
+        outputs.files,
+        library_versions(server_step),
+        previous_sha256=records.sha256(run.commit_bytes(attempt.round - 1)),
+        attempt=attempt.id,
+        execution=execution,
+        inputs=attempt.inputs,
+        imported=attempt.imported,
+        uploads=attempt.source,
+        record=record_file,
+        counts=dataclasses.replace(
+            attempt.counts,
+            accepted=sum(partial.accepted for partial in partials),
+            rejected=len(rejected),
+            bytes_read=sum(partial.bytes_read for partial in partials),
+        ),
+        seconds=round(time.time() - attempt.started, 3),
+        moved=outputs.moved,
+        replayable=server_step.replayable,
+    )
+
+
+def _without(partial: Partial, rejected: dict[str, str]) -> Partial:
+    """Returns the partial less these uploads. Only a shard that loses one is folded again."""
+    if not rejected:
+        return partial
+    return fold_shard(partial.shard, partial.read_verdicts().reasons | rejected)
+
+
+def _task(attempt: Attempt) -> Task:
+    return load_task(attempt.run, attempt.config, attempt.inputs)
+
+
+def _seed(attempt: Attempt, label: str) -> Seed:
+    return Seed(attempt.run.read(attempt.seed)).derive(label)
+
+
+def _state(attempt: Attempt) -> State:
+    read, intermediate = attempt.run.read, attempt.inputs.get(paths.INTERMEDIATE)
+    savepoint = read(attempt.inputs[paths.SAVEPOINT])
+    return State(savepoint, intermediate=read(intermediate) if intermediate else None)
+
+
+def _not_ready(partials: Sequence[Partial], count: int) -> NotReadyError:
+    attempt, reasons = partials[0].shard.attempt, read_rejected(partials).values()
+    commonest = "; ".join(f"{n} for: {r}" for r, n in collections.Counter(reasons).most_common(3))
+    return NotReadyError(
+        f"Round {attempt.round} has {count} good uploads in {attempt.uploads} and needs "
+        f"{attempt.config.settings.min_clients}. Rejected {commonest}. "
+        "Run it again when more have arrived."
+    )

@@ -1,3 +1,0 @@
-from .round import CommitRound, FoldShards, RunRound
-
-__all__ = ["CommitRound", "FoldShards", "RunRound"]
