@@ -31,7 +31,6 @@ setup(
         "protobuf>=4.25",
         "requests>=2.31",
         "safetensors>=0.4",
-        "tenacity>=8.2",
         "tensorboardX>=2.6",
         "tensorflow>=2.14",
         "threadpoolctl>=3.1",

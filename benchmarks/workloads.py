@@ -121,7 +121,7 @@ def _subtracting(plan: bytes) -> bytes:
     """The same work, but no plain sum: the float accumulators subtract."""
     opened = open_plan(plan)
     graph = opened.roles["shard"][0]
-    nodes = graph.under([opened.ops.aggregate_into_accumulators_op])
+    nodes = graph.dependencies([opened.ops.aggregate_into_accumulators_op])
     for node in nodes:
         if node.op == "AddV2" and node.attr["T"].type == DT_FLOAT:
             node.op = "Sub"

@@ -18,14 +18,14 @@ _MAX_LAYERS = 2
 _FIRST_STEP_AFTER_A_MEMBER = 256
 
 
-def gunzip(data: Buffer, limit: int = NO_LIMIT) -> Buffer:
+def gunzip(data: Buffer, limit: int = NO_LIMIT, layers: int = _MAX_LAYERS) -> Buffer:
     """Returns a gzip's content. Other data comes back as it is.
 
     Raises:
         TooLargeError: The content has more than `limit` bytes.
         DataError: The gzip is damaged.
     """
-    for _ in range(_MAX_LAYERS):
+    for _ in range(layers):
         if data[:2] != GZIP_MAGIC:
             break
         try:

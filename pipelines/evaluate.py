@@ -10,8 +10,7 @@ from fedbeam.checkpoints import Tensors
 from fedbeam.clients.population import Client, find_population
 from fedbeam.engine.plans import Plan
 from fedbeam.errors import CheckpointError, DataError, RoundError, UsageError
-from fedbeam.pipelines.runners.direct import cores
-from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.launcher import Launcher, cores
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.runs import evaluations, records
@@ -92,7 +91,12 @@ def evaluate(
         evaluator = Evaluator(opened, scratch, name or _name(loaded, folder, sample))
         with reporting(progress, evaluator.count_finished, len(numbers)):
             job = EvaluateRounds(evaluator, numbers, folder, sample)
-            launcher.run(job, name=f"evaluate-{numbers[0]}-{numbers[-1]}", workers=cores())
+            launcher.run(
+                job,
+                name=f"evaluate-{numbers[0]}-{numbers[-1]}",
+                workers=cores(),
+                folders=[opened.folder, folder],
+            )
         _report_failures(evaluator, numbers, folder, on_setback)
     return [evaluations.read_evaluation(opened, number, evaluator.name) for number in numbers]
 

@@ -5,8 +5,7 @@ import dataclasses
 import apache_beam as beam
 
 from fedbeam.errors import CorruptRunError
-from fedbeam.pipelines.runners.direct import cores, fold_workers
-from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.launcher import Launcher, cores, fold_workers
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.runs import paths, records
@@ -117,5 +116,10 @@ def _recompute(
         job = shards | Aggregate(whole_rounds=many) | "Compare" >> beam.Map(replayer.compare)
         with reporting(progress, replayer.count_finished, len(numbers)):
             workers = fold_workers(run, sum(shard_counts.values()))
-            launcher.run(job, name=f"replay-{numbers[0]}-{numbers[-1]}", workers=workers)
+            launcher.run(
+                job,
+                name=f"replay-{numbers[0]}-{numbers[-1]}",
+                workers=workers,
+                folders=[run.folder],
+            )
         return {number: replayer.result(number) for number in numbers}

@@ -6,8 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from fedbeam.errors import FedbeamError, JobError, NotReadyError, RoundError, UsageError
-from fedbeam.pipelines.runners.direct import fold_workers
-from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.launcher import Launcher, fold_workers
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.runs import commits, lineage
@@ -83,7 +82,9 @@ def submit_round(
     if not isinstance(begun, Attempt):
         return begun
     try:
-        job = launcher.submit(RunRound(begun), name=f"round-{begun.round}")
+        job = launcher.submit(
+            RunRound(begun), name=f"round-{begun.round}", folders=[begun.run.folder, begun.uploads]
+        )
     except UsageError:
         begun.discard()
         raise
@@ -149,7 +150,12 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
     try:
         with shown or contextlib.nullcontext():
             workers = fold_workers(run, shards)
-            launcher.run(RunRound(attempt), name=f"round-{attempt.round}", workers=workers)
+            launcher.run(
+                RunRound(attempt),
+                name=f"round-{attempt.round}",
+                workers=workers,
+                folders=[run.folder, attempt.uploads],
+            )
     except FedbeamError as error:
         if not run.is_committed(attempt.round):
             failure = attempt.failure() or error

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from fedbeam.clients.population import Client, Population, find_population
 from fedbeam.errors import NotReadyError, RoundError, UsageError
 from fedbeam.pipelines.round import run_round
-from fedbeam.pipelines.runners.direct import cores
-from fedbeam.pipelines.runners.launcher import Launcher
+from fedbeam.pipelines.runners.launcher import Launcher, cores
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.runs import commits, paths, records
@@ -134,7 +133,12 @@ def _run_clients(
     )
     try:
         with reporting(progress, lambda: len(list_uploads(uploads)) - len(done), len(waiting)):
-            launcher.run(job, name=f"clients-{number}", workers=min(cores(), len(waiting)))
+            launcher.run(
+                job,
+                name=f"clients-{number}",
+                workers=min(cores(), len(waiting)),
+                folders=[run.folder, data],
+            )
         found = (f"{notes}/{name}" for name in list_uploads(run.folder / notes))
         failures = [records.load(run.folder.read(path), Failure, path) for path in found]
     finally:

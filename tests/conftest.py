@@ -8,7 +8,6 @@ import pytest
 # Keep every Google library from looking for credentials or a metadata server.
 os.environ.update(NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -2,29 +2,38 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import pathlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+# `LocalDevice::use_global_threadpool_`. While it is on, all sessions share the first one's threads.
+_SHARED_THREADS = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
+_lock = threading.Lock()
+_switches_before: list[list[bool]] = []
+"""The values that each open `own_threads` block found. The first are the caller's."""
 
-@dataclasses.dataclass(frozen=True)
-class OpDefinition:
-    known: bool = False
-    stateful: bool = False
-    attributes: frozenset[str] = frozenset()
 
+@functools.cache
+def arithmetic_settings(onednn: bool = False) -> dict[str, str]:
+    """Returns what the bits of our sessions' results depend on, for a commit to record.
 
-@functools.lru_cache(maxsize=4096)
-def op_definition(op: str) -> OpDefinition:
-    """Returns what the installed TensorFlow knows about an op."""
-    from tensorflow.python.framework import op_def_registry
-
-    found = op_def_registry.get(op)
-    if found is None:
-        return OpDefinition()
-    return OpDefinition(True, found.is_stateful, frozenset(attr.name for attr in found.attr))
+    Args:
+        onednn: Whether the sessions were asked to use oneDNN, which only the process can turn on.
+    """
+    settings = {
+        "tensorflow": tf.__version__,
+        "TF_ENABLE_ONEDNN_OPTS": str(int(onednn and uses_onednn())),
+    }
+    if uses_onednn() and not onednn:
+        # In a call, TensorFlow's optimizer cannot simplify the ops that we hide from oneDNN.
+        settings["oneDNN"] = "on but avoided"
+    if not _shared_threads_switches():
+        settings["intra_op_threads"] = str(tf.config.threading.get_intra_op_parallelism_threads())
+    return settings
 
 
 def uses_onednn() -> bool:
@@ -34,17 +43,115 @@ def uses_onednn() -> bool:
     return _pywrap_util_port.IsMklEnabled()
 
 
+@functools.lru_cache(maxsize=4096)
+def onednn_dtypes(op: str) -> frozenset[int]:
+    """Returns the values of an op's attribute `T` for which oneDNN would replace its kernel."""
+    from tensorflow.python.framework import kernels
+
+    return frozenset(
+        dtype
+        for prefix in ("_Mkl", "_MklNative")
+        for kernel in kernels.get_registered_kernels_for_op(prefix + op.lstrip("_")).kernel
+        if kernel.label != "MklLayoutDependentOp"  # TensorFlow no longer picks these.
+        for constraint in kernel.constraint
+        if constraint.name == "T"
+        for dtype in constraint.allowed_values.list.type
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def op_definition(op: str) -> Any:
+    """Returns the `OpDef` of an op, which is empty if this TensorFlow does not know it."""
+    from tensorflow.core.framework.op_def_pb2 import OpDef
+    from tensorflow.python.framework import op_def_registry
+
+    return op_def_registry.get(op) or OpDef()
+
+
+@contextlib.contextmanager
+def own_threads() -> Iterator[None]:
+    """Meanwhile, a new device neither uses nor sizes the process's pool of intra-op threads.
+
+    TensorFlow makes devices for a session, and whenever it compiles a graph or a function.
+    """
+    switches = _shared_threads_switches()
+    with _lock:
+        _switches_before.append([switch.value for switch in switches])
+        for switch in switches:
+            switch.value = False
+    try:
+        yield
+    finally:
+        with _lock:
+            for switch, value in zip(switches, _switches_before.pop(), strict=True):
+                switch.value = value
+
+
 @functools.cache
-def arithmetic_settings() -> dict[str, str]:
-    """Returns what the bits of our sessions' results depend on, for a commit to record."""
-    return {"tensorflow": tf.__version__, "TF_ENABLE_ONEDNN_OPTS": str(int(uses_onednn()))}
+def _shared_threads_switches() -> list[ctypes.c_bool]:
+    switches = []
+    for library in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_*.2*"):
+        with contextlib.suppress(ValueError, OSError):  # Which of them has it varies.
+            switches.append(ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), _SHARED_THREADS))
+    return switches
 
 
-def _give_each_session_its_own_threads() -> None:
-    switch = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
-    for library in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_*.so.2"):
-        with contextlib.suppress(ValueError):  # Which of them has it varies.
-            ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), switch).value = False
+def make_callable(
+    session: tf.compat.v1.Session,
+    feeds: Sequence[str],
+    fetches: Sequence[str],
+    targets: Sequence[str],
+) -> Callable[..., list[Any]]:
+    """Returns a function from the feeds to the fetches, which runs on the calling thread.
+
+    Unlike `Session.run`, it does no work in Python for each tensor that is fed.
+    """
+    from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+    options = CallableOptions(feed=feeds, fetch=fetches, target=targets)
+    options.run_options.inter_op_thread_pool = -1
+    return session._make_callable_from_options(options)
 
 
-_give_each_session_its_own_threads()
+def serialize_dataset_options(options: tf.data.Options) -> bytes:
+    """Returns the options as the op `OptionsDataset` takes them."""
+    return options._to_proto().SerializeToString()
+
+
+def convert_to_tflite(converter: Any, targets: Sequence[str]) -> bytes:
+    """Returns a TFLite model that keeps a client graph's targets, assertions and TensorFlow ops.
+
+    Raises:
+        ValueError: The converter refuses the graph.
+    """
+    from tensorflow.lite.python.convert_phase import ConverterError
+
+    converter._control_output_arrays = list(targets)
+    converter._experimental_allow_all_select_tf_ops = True
+    converter._experimental_lower_tensor_list_ops = False
+    converter._experimental_preserve_assert_op = True
+    converter._experimental_unfold_large_splat_constant = True
+    try:
+        return converter.convert()
+    except ConverterError as error:
+        raise ValueError(str(error)) from None
+
+
+def make_tracked_containers_traceable() -> None:
+    """Lets TensorFlow 2.14 save a `tf.Module` that holds tuples or dicts, in the whole process.
+
+    A module wraps each container in a proxy. TensorFlow then asks whether the proxy follows its
+    tracing protocol, and with typing-extensions 4.6 or later, which Beam needs, the question
+    raises. This makes the answer a yes, and traces what the proxy wraps, as after a no.
+    """
+    if not tf.__version__.startswith("2.14."):
+        return
+    from tensorflow.core.function import trace_type
+    from tensorflow.python.trackable import data_structures
+
+    def tracing_type(proxy: Any, context: Any) -> Any:
+        return trace_type.from_value(proxy.__wrapped__, context)
+
+    for proxy_class in (data_structures._TupleWrapper, data_structures._DictWrapper):
+        proxy_class.__tf_tracing_type__ = tracing_type
+        tf.types.experimental.SupportsTracingProtocol.register(proxy_class)

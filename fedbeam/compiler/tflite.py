@@ -4,6 +4,7 @@ import logging
 
 import tensorflow as tf
 
+from fedbeam.compat.tensorflow import convert_to_tflite
 from fedbeam.engine.graphs.graph import node_name
 from fedbeam.protos import plan_pb2
 
@@ -12,12 +13,12 @@ _LOG = logging.getLogger(__name__)
 
 def add_tflite_graph(plan: plan_pb2.Plan) -> None:
     """Warns, and leaves the plan as it is, if the converter refuses: other clients need none."""
-    from tensorflow.lite.python.convert_phase import ConverterError
-
     graph = tf.compat.v1.GraphDef.FromString(plan.client_graph_bytes.value)
+    phase = plan.phase[0].client_phase
+    converter, targets = _converter(graph, phase), phase.tensorflow_spec.target_node_names
     try:
-        plan.client_tflite_graph_bytes = _converter(graph, plan.phase[0].client_phase).convert()
-    except ConverterError as error:
+        plan.client_tflite_graph_bytes = convert_to_tflite(converter, targets)
+    except ValueError as error:
         _LOG.warning(
             "The plan has no TFLite graph, so Android devices cannot run it: %s",
             _reason(graph, error),
@@ -41,12 +42,6 @@ def _converter(
         tf.lite.OpsSet.SELECT_TF_OPS,
     }
     converter.experimental_enable_resource_variables = True
-    # The converter has no public names for these.
-    converter._control_output_arrays = list(spec.target_node_names)
-    converter._experimental_allow_all_select_tf_ops = True
-    converter._experimental_lower_tensor_list_ops = False
-    converter._experimental_preserve_assert_op = True
-    converter._experimental_unfold_large_splat_constant = True
     return converter
 
 

@@ -3,8 +3,5 @@
 from fedbeam.program.computation import FederatedComputation
 from fedbeam.program.context import FederatedContext
 from fedbeam.program.data_sources import FederatedDataSource, SimulatedDataSource
-from fedbeam.program.saved_state import mend_saving
-
-mend_saving()
 
 __all__ = ["FederatedComputation", "FederatedContext", "FederatedDataSource", "SimulatedDataSource"]

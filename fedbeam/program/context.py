@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from fedbeam import checkpoints
 from fedbeam.clients.addresses import File
+from fedbeam.compat.tensorflow import make_tracked_containers_traceable
 from fedbeam.compiler.client_data import example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import to_tensors
@@ -61,6 +62,7 @@ class FederatedContext(tff.program.FederatedContext):
         storage_options: StorageOptions = None,
     ) -> None:
         Launcher(options)
+        make_tracked_containers_traceable()  # Or else FileProgramStateManager cannot save a state.
         self.population_name, self._base, self._options = population_name, base_context, options
         endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
         server = DeviceServer(population_name, endpoint, retry_seconds=retry_seconds)

@@ -3,19 +3,14 @@
 import abc
 import asyncio
 import dataclasses
-import gzip
-import io
-import sys
-import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, ClassVar
 
-from fedbeam.errors import StorageError
-from fedbeam.storage import kept
-from fedbeam.storage.folder import Folder, Listing
+from fedbeam.compression import NO_LIMIT, gunzip
+from fedbeam.errors import DataError, StorageError, TooLargeError
+from fedbeam.storage.folder import Folder, Listing, retried
 from fedbeam.storage.readahead import read_ahead
-from fedbeam.storage.retries import retried, retried_async
 
 # Some systems allow a process only 256 open files.
 CONNECTIONS = 192
@@ -43,14 +38,15 @@ class Download:
             parts.append(chunk)
         return cls(b"".join(parts), encoding)
 
-    def content(self, size: int = -1) -> bytes:
-        """Undoes `Content-Encoding: gzip`, but unpacks no more than `size` bytes."""
+    def content(self, limit: int = NO_LIMIT) -> bytes:
+        """Undoes `Content-Encoding: gzip`. Raises `TooLargeError` past `limit` bytes."""
         if (self.encoding or "").lower() != "gzip":
             return self.data
         try:
-            return gzip.GzipFile(fileobj=io.BytesIO(self.data)).read(size)
-        except (OSError, EOFError, zlib.error):
-            # A device chose that label. Its bytes are for the reader to judge.
+            return bytes(gunzip(self.data, limit, layers=1))
+        except TooLargeError:
+            raise
+        except DataError:  # A device chose that label. Its bytes are for the reader to judge.
             return self.data
 
 
@@ -67,8 +63,8 @@ class BucketFolder(Folder, abc.ABC):
     def bucket(self) -> str:
         return self.url.split("/")[2]
 
-    def may_pass(self, error: Exception) -> bool:
-        return super().may_pass(error) and not isinstance(error, ValueError | TypeError)
+    def is_transient(self, error: Exception) -> bool:
+        return super().is_transient(error) and not isinstance(error, ValueError | TypeError)
 
     def remedy(self, error: Exception) -> str:
         if isinstance(error, PermissionError):
@@ -85,23 +81,18 @@ class BucketFolder(Folder, abc.ABC):
         _buckets_seen.add(self.bucket)
         return found
 
-    def write(
-        self, path: str, data: bytes, *, durable: bool = True, temp_dir: str | None = None
-    ) -> None:
-        super().write(path, data)
-        kept.keep(self.locate(path), data)
-
     def read(self, path: str) -> bytes:
-        if data := kept.recall(self.locate(path)):
-            return data
-        download = self._start_download(path, sys.maxsize).result()
+        download = self._start_download(path, NO_LIMIT).result()
         assert download is not None
         return download.content()
 
     def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
         for download in read_ahead(files, limit, self._start_download):
-            content = download.content(limit + 1) if download else None
-            yield content if content is not None and len(content) <= limit else None
+            try:
+                content = download.content(limit) if download else None
+            except TooLargeError:
+                content = None
+            yield content
 
     @retried
     def list(self, path: str = "") -> Listing:
@@ -134,9 +125,15 @@ class BucketFolder(Folder, abc.ABC):
         fs = self._connected(path)
 
         async def download() -> Download | None:
-            return await self._download(fs, self._name(path), most)
+            attempt = 0
+            while True:
+                try:
+                    return await self._download(fs, self._name(path), most)
+                except Exception as error:
+                    attempt += 1
+                    await asyncio.sleep(self.pause_after(error, path, attempt))
 
-        return asyncio.run_coroutine_threadsafe(retried_async(self, path, download), fs.loop)
+        return asyncio.run_coroutine_threadsafe(download(), fs.loop)
 
     @retried
     def _connected(self, path: str) -> Any:

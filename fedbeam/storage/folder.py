@@ -3,14 +3,19 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
+import random
+import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
+from urllib.parse import quote
 
 import fsspec
 
+from fedbeam.errors import FedbeamError, MissingFileError, StorageError
 from fedbeam.storage.readahead import read_ahead
-from fedbeam.storage.retries import FINAL, retried
 
 Listing = dict[str, int | None]
 """Paths below a folder, with their sizes where listing them gives those at no cost."""
@@ -18,6 +23,32 @@ Listing = dict[str, int | None]
 _MAX_REQUESTS = 64
 _DELETES_AT_A_TIME = 10_000
 _VERSION_FIELDS = ("size", "generation", "ETag", "mtime", "created")
+_LONGEST_PAUSE = 8
+_LASTING_ERRORS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+_SECRET_KEY = re.compile("key|secret|token|pass|authorization", re.IGNORECASE)
+# What gcsfs takes as a `token` to name a way of finding credentials.
+_SIGN_IN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
+
+# The module's own generator would move the caller's seeded stream on.
+_jitter = random.SystemRandom()
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def retried(method: _Method) -> _Method:
+    """Retries a folder's method, which must take a path first and be safe to repeat."""
+
+    @functools.wraps(method)
+    def call(folder: "Folder", path: str = "", *args: Any, **kwargs: Any) -> Any:
+        attempt = 0
+        while True:
+            try:
+                return method(folder, path, *args, **kwargs)
+            except Exception as error:  # Each backend has error types of its own.
+                attempt += 1
+                time.sleep(folder.pause_after(error, path, attempt))
+
+    return cast(_Method, call)
 
 
 class OpenFile(Protocol):
@@ -58,9 +89,33 @@ class Folder:
         inside = f"{other.url}/".startswith(f"{self.url}/")
         return other.url[len(self.url) + 1 :] if inside else None
 
-    def may_pass(self, error: Exception) -> bool:
-        """Whether asking again could help."""
-        return not isinstance(error, FINAL)
+    @property
+    def secrets(self) -> set[str]:
+        """The values of those storage options that look like credentials."""
+        return set(_secrets_in(self.options))
+
+    def pause_after(self, error: Exception, path: str, attempt: int) -> float:
+        """Returns the seconds to wait before asking for `path` again, or raises `StorageError`.
+
+        The library's own error is not chained to ours, as it may quote a secret.
+        """
+        if isinstance(error, FedbeamError):
+            raise error
+        if attempt < self.attempts and self.is_transient(error):
+            return 0 if attempt == 1 else _jitter.uniform(0, min(0.05 * 2**attempt, _LONGEST_PAUSE))
+        if isinstance(error, FileNotFoundError):
+            raise MissingFileError(f"{self.locate(path)} does not exist.") from None
+        cause = str(getattr(error, "strerror", None) or error)
+        for secret in self.secrets:
+            cause = cause.replace(secret, "***").replace(quote(secret), "***")
+        cause = " ".join(cause.split()).removesuffix(".") or type(error).__name__
+        raise StorageError(
+            f"Storage failed on {self.locate(path)}: {cause}. {self.remedy(error)}"
+        ) from None
+
+    def is_transient(self, error: Exception) -> bool:
+        """Returns whether asking again could help."""
+        return not isinstance(error, _LASTING_ERRORS)
 
     def remedy(self, error: Exception) -> str:
         return "Check the path, the permissions and the connection, then run the command again."
@@ -142,10 +197,12 @@ class Folder:
     @retried
     def delete(self, path: str, names: Iterable[str] | None = None) -> None:
         """Deletes the files `names` below `path`; by default, all that is there."""
-        doomed = iter(self._find(path) if names is None else names)
+        remaining = iter(self._find(path) if names is None else names)
         prefix = f"{path}/" if path else ""
         with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
-            while batch := [prefix + name for name in itertools.islice(doomed, _DELETES_AT_A_TIME)]:
+            while batch := [
+                prefix + name for name in itertools.islice(remaining, _DELETES_AT_A_TIME)
+            ]:
                 list(pool.map(self._remove, batch))
 
     @retried
@@ -163,7 +220,7 @@ class Folder:
         )
 
     def _key(self, path: str) -> str:
-        return f"{self._fs._strip_protocol(self.url).rstrip('/')}/{path}".removesuffix("/")
+        return f"{fsspec.core.strip_protocol(self.url).rstrip('/')}/{path}".removesuffix("/")
 
     def _find(self, path: str) -> dict[str, dict[str, Any]]:
         prefix = f"{self._key(path)}/"
@@ -177,3 +234,11 @@ class Folder:
 
     def _create(self, path: str, data: bytes, temp_dir: str | None) -> None:
         self._fs.pipe_file(self._key(path), data, mode="create")
+
+
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif value and value not in _SIGN_IN_METHODS and _SECRET_KEY.search(str(key)):
+            yield str(value)

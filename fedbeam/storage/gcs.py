@@ -1,35 +1,22 @@
 """Google Cloud Storage, through gcsfs."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import aiohttp
 from fsspec.config import apply_config
-from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError, NonRetryableError, validate_response
 from google.auth.exceptions import DefaultCredentialsError
 
+from fedbeam.compat.gcsfs import GcsFileSystem
 from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download
 
 # gcsfs would wait for ever on a silent connection.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
 _LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
 _ONE_REQUEST_BYTES = 2**31
-
-
-class _FileSystem(GCSFileSystem):
-    # Without gcsfs's retries, which start at a second and would multiply with ours.
-    _request = inspect.unwrap(GCSFileSystem._request)
-
-    async def _set_session(self) -> aiohttp.ClientSession:
-        # With a client certificate, gcsfs needs a connector of its own.
-        if self._session is None and not getattr(self, "_use_client_cert", False):
-            connector = aiohttp.TCPConnector(limit=CONNECTIONS)
-            self.session_kwargs: dict[str, Any] = {"connector": connector, **self.session_kwargs}
-        return await super()._set_session()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,22 +26,22 @@ class GcsFolder(BucketFolder):
         "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS"
     )
 
-    def may_pass(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         if isinstance(error, HttpError):
             return not 400 <= int(error.code or 0) < 500 or int(error.code) in (408, 429)
-        return super().may_pass(error) and not _is_denial(error)
+        return super().is_transient(error) and not _is_denial(error)
 
     def remedy(self, error: Exception) -> str:
         return super().remedy(PermissionError() if _is_denial(error) else error)
 
     @property
     def _fs(self) -> Any:
-        defaults: dict[str, Any] = {"requests_timeout": _TIMEOUT}
+        defaults: dict[str, Any] = {"connections": CONNECTIONS, "requests_timeout": _TIMEOUT}
         emulated = os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default")
         if emulated and "GOOGLE_APPLICATION_CREDENTIALS" not in os.environ:
             defaults["token"] = "anon"  # Or else gcsfs would look for a metadata server.
-        given = apply_config(_FileSystem, dict(self.options))
-        return _FileSystem(**{**defaults, **given, "use_listings_cache": False})
+        given = apply_config(GcsFileSystem, dict(self.options))
+        return GcsFileSystem(**{**defaults, **given, "use_listings_cache": False})
 
     def _has_object(self, name: str) -> bool:
         try:
@@ -77,15 +64,7 @@ class GcsFolder(BucketFolder):
                 yield item["name"], {"size": size, "generation": item.get("generation")}
 
     async def _download(self, fs: Any, name: str, most: int) -> Download | None:
-        # gcsfs's `cat_file` reads and unpacks without a bound.
-        session = await fs._set_session()
-        async with session.get(
-            fs.url(f"{self.bucket}/{name}"),
-            params=fs._get_params({}),
-            headers=fs._get_headers({"Accept-Encoding": "gzip"}),
-            timeout=fs.requests_timeout,
-            auto_decompress=False,
-        ) as reply:
+        async with fs.get_object(self.bucket, name) as reply:
             encoding = reply.headers.get("Content-Encoding")
             if not reply.ok:
                 complaint = Download(await reply.read(), encoding).content()

@@ -10,8 +10,7 @@ from typing import Any, ClassVar, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
-from fedbeam.storage.folder import Folder, Listing, OpenFile
-from fedbeam.storage.retries import retried
+from fedbeam.storage.folder import Folder, Listing, OpenFile, retried
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +97,11 @@ class LocalFolder(Folder):
     def _staged(self, path: str, data: bytes, temp_dir: str | None, durable: bool) -> Iterator[str]:
         """Yields a temporary file that holds `data`, for the caller to put in place."""
         parent = os.path.dirname(self.locate(path))
-        waiting_room = parent if temp_dir is None else self.locate(temp_dir)
-        temporary = f"{waiting_room}/.{secrets.token_hex(8)}.tmp"
+        temp_folder = parent if temp_dir is None else self.locate(temp_dir)
+        temporary = f"{temp_folder}/.{secrets.token_hex(8)}.tmp"
         mode = 0o600 if self._is_private(parent) else 0o666
         try:
-            for folder in {parent, waiting_room}:
+            for folder in {parent, temp_folder}:
                 self._make_folder(folder, durable)
             with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(data)

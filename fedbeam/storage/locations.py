@@ -6,6 +6,7 @@ from typing import Any
 
 import fsspec
 
+from fedbeam.compat.fsspec import options_in_url
 from fedbeam.errors import UsageError
 from fedbeam.storage.folder import Folder
 from fedbeam.storage.local import LocalFolder
@@ -41,8 +42,8 @@ def open_folder(
             raise UsageError(f"{url} names no bucket. Give a URL such as {protocol}://bucket/task.")
         return kind(f"{protocol}://{path.strip('/')}", options or {})
     # A URL may hold a password, and one folder should have one name however it was spelt.
-    options = {**backend._get_kwargs_from_urls(url), **(options or {})}
-    return Folder(f"{protocol}://{backend._strip_protocol(url).rstrip('/')}", options)
+    options = {**options_in_url(backend, url), **(options or {})}
+    return Folder(f"{protocol}://{fsspec.core.strip_protocol(url).rstrip('/')}", options)
 
 
 def read_file(location: Location, options: StorageOptions = None) -> bytes:

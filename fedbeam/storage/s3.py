@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
 from fsspec.config import apply_config
-from s3fs import S3FileSystem
 
+from fedbeam.compat.s3fs import S3FileSystem
 from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download
 
 # botocore's defaults are ten connections, and retries that would multiply with ours.
@@ -16,31 +16,24 @@ _CHUNK_BYTES = 1 << 20
 _UNSIGNED = (NoCredentialsError, PartialCredentialsError)
 
 
-class _FileSystem(S3FileSystem):
-    retries = 1
-
-    def split_path(self, path: str) -> tuple[str, str, None]:
-        # s3fs would read a version out of a name with `?versionId=`, and drop that part.
-        bucket, _, name = path.removeprefix("s3://").partition("/")
-        return bucket, name, None
-
-
 @dataclasses.dataclass(frozen=True)
 class S3Folder(BucketFolder):
     page_size: ClassVar[int] = 1000
     sign_in: ClassVar[str] = "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 
-    def may_pass(self, error: Exception) -> bool:
-        return super().may_pass(error) and not isinstance(error, (*_UNSIGNED, ParamValidationError))
+    def is_transient(self, error: Exception) -> bool:
+        return super().is_transient(error) and not isinstance(
+            error, (*_UNSIGNED, ParamValidationError)
+        )
 
     def remedy(self, error: Exception) -> str:
         return super().remedy(PermissionError() if isinstance(error, _UNSIGNED) else error)
 
     @property
     def _fs(self) -> Any:
-        given = apply_config(_FileSystem, dict(self.options))
+        given = apply_config(S3FileSystem, dict(self.options))
         config = {**_CONFIG, **given.get("config_kwargs", {})}
-        return _FileSystem(**{**given, "config_kwargs": config, "use_listings_cache": False})
+        return S3FileSystem(**{**given, "config_kwargs": config, "use_listings_cache": False})
 
     def _has_object(self, name: str) -> bool:
         try:
@@ -61,9 +54,7 @@ class S3Folder(BucketFolder):
                 yield item["Key"], {"size": item["Size"], "ETag": item.get("ETag")}
 
     async def _download(self, fs: Any, name: str, most: int) -> Download | None:
-        reply = await fs._call_s3(
-            "get_object", fs.s3_additional_kwargs, fs.req_kw, Bucket=self.bucket, Key=name
-        )
+        reply = await fs.get_object(self.bucket, name)
         try:
             chunks = reply["Body"].iter_chunks(_CHUNK_BYTES)
             return await Download.collect(chunks, reply.get("ContentEncoding"), most)

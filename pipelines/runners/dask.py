@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import pathlib
 import urllib.parse
 
@@ -20,6 +21,7 @@ _PARTITIONS_PER_THREAD = 2
 _FEWEST_PARTITIONS = 16
 # The workers of our own cluster share the command's standard error.
 _SILENCE = "import logging, warnings\nlogging.disable()\nwarnings.simplefilter('ignore')\n"
+_WORKER_ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 def is_on_this_machine(options: PipelineOptions) -> bool:
@@ -35,11 +37,13 @@ def run(job: beam.PTransform, name: str, options: PipelineOptions) -> None:
     with contextlib.ExitStack() as stack:
         dask.address, dask.scheduler_file = _address(options), None
         if dask.address is None:  # Beam's own cluster would outlive the job, with a public port.
+            stack.callback(_restore_environment, dict(os.environ))
             cluster = distributed.LocalCluster(
                 host="127.0.0.1",
                 dashboard_address=None,
                 silence_logs=logging.CRITICAL,
                 preload=[_SILENCE],
+                env={name: os.getenv(name, value) for name, value in _WORKER_ENVIRONMENT.items()},
             )
             dask.address = stack.enter_context(cluster).scheduler_address
         threads = _count_threads(dask)
@@ -52,6 +56,15 @@ def run(job: beam.PTransform, name: str, options: PipelineOptions) -> None:
         result = pipeline.run(test_runner_api=False)
         stack.enter_context(contextlib.closing(result.client))
         result.wait_until_finish()
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    """Undoes what Dask sets for its workers in the process that starts them."""
+    for name in config.get("distributed.nanny.pre-spawn-environ", {}):
+        if name in before:
+            os.environ[name] = before[name]
+        else:
+            os.environ.pop(name, None)
 
 
 def _address(options: PipelineOptions) -> str | None:

@@ -1,20 +1,25 @@
 """Runs a pipeline on the runner that the options name."""
 
 import contextlib
-import logging
+import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PortableOptions, StandardOptions
+from apache_beam.options.pipeline_options import (
+    DirectOptions,
+    PipelineOptions,
+    PortableOptions,
+    StandardOptions,
+)
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.runner import create_runner
 
+from fedbeam.compat.beam import given_flags, own_settings
 from fedbeam.errors import FedbeamError, JobError, UsageError
-from fedbeam.pipelines.runners import dataflow as dataflow_jobs
-from fedbeam.pipelines.runners import direct as direct_jobs
-from fedbeam.pipelines.runners.job_contents import JobContents
+from fedbeam.pipelines.runners import dataflow
 from fedbeam.pipelines.runners.options import BeamOptions, parse_options, require_runner
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
@@ -22,11 +27,17 @@ from fedbeam.storage import Folder, open_folder
 
 _DIRECT_RUNNERS = ("", "direct", "switchingdirect", "fnapi")
 _OTHER_LOCAL_RUNNERS = ("bundlebaseddirect", "prism")
+# Below this, threads spend more time handing over the GIL than they save.
+_THREADED_UPDATE_BYTES = 256 << 10
+# Small uploads in a bucket keep a thread waiting, not working.
+_WAITING_THREADS = 4
+_WORKERS_BYTES = 4 << 30
 
 
 class Launcher:
-    """Checks the options when it is made, so that a mistake shows before any work is done."""
+    """Runs jobs. It checks the options when it is made, so that a mistake shows before any work."""
 
+    @own_settings()
     def __init__(self, options: BeamOptions = None) -> None:
         self._options = parse_options(options)
         runner = self._options.view_as(StandardOptions).runner or ""
@@ -34,10 +45,10 @@ class Launcher:
         self._kind = self._runner.rpartition(".")[2].lower().removesuffix("runner")
         self.is_direct = self._kind in _DIRECT_RUNNERS
         self.is_dataflow = self._kind == "dataflow"
-        self.starts_jobs = not self.is_dataflow or dataflow_jobs.starts_job(self._options)
+        self.starts_jobs = not self.is_dataflow or dataflow.starts_job(self._options)
         if self.is_dataflow:
             require_runner("apache_beam.runners.dataflow.internal.apiclient", "dataflow")
-            dataflow_jobs.check(self._options)
+            dataflow.check(self._options)
         elif self._kind == "dask":
             require_runner("fedbeam.pipelines.runners.dask", "dask")
         elif not self.is_direct and isinstance(runner, str):
@@ -49,7 +60,7 @@ class Launcher:
                 ) from None
 
     def require_reachable(self, *folders: Folder) -> None:
-        """Every job is checked when it starts. Call this to refuse before preparing one."""
+        """Raises unless the workers can reach these folders. Each job asks again when it starts."""
         for folder in () if self.is_direct else folders:
             if folder.url.startswith("memory://") or (folder.is_local and not self._is_local()):
                 raise UsageError(
@@ -66,35 +77,47 @@ class Launcher:
                 "Use them only with `fedbeam round`, or with `submit_round` in Python."
             )
 
-    def run(self, job: beam.PTransform, *, name: str, workers: int) -> None:
-        """Waits for the job. `workers` is how many threads suit it on the DirectRunner."""
-        self.require_runnable()
-        with _explained(name):
-            if self.is_dataflow:
-                submitted = self.submit(job, name=name)
-                print(f"Waiting for {submitted.name}: {submitted.url}", file=sys.stderr, flush=True)
+    def run(
+        self, job: beam.PTransform, *, name: str, workers: int, folders: Sequence[Folder]
+    ) -> None:
+        """Runs a job, and waits for it.
+
+        Args:
+            job: A transform that begins and ends the pipeline.
+            name: Its kind and rounds, such as "round-7".
+            workers: How many threads suit it on the DirectRunner, unless the options say.
+            folders: Those that its workers use, starting with the run's.
+
+        Raises:
+            FedbeamError: The one that a step raised, or else a `JobError`.
+        """
+        self.require_runnable(*folders)
+        if self.is_dataflow:
+            submitted = self.submit(job, name=name, folders=folders)
+            print(f"Waiting for {submitted.name}: {submitted.url}", file=sys.stderr, flush=True)
+            with _explained(name):
                 submitted.wait()
-                return
+            return
+        with own_settings(), _explained(name):
             options = parse_options(self._options)
             if self.is_direct:
-                direct_jobs.run(job, options, workers)
-                return
-            self.require_reachable(*JobContents.of(job).folders)
-            if self._kind == "dask":
-                from fedbeam.pipelines.runners import dask as dask_jobs
+                _run_here(job, options, workers)
+            elif self._kind == "dask":
+                from fedbeam.pipelines.runners import dask
 
-                dask_jobs.run(job, name, options)
-                return
-            pipeline = beam.Pipeline(options=options)
-            _ = pipeline | name >> job
-            pipeline.run().wait_until_finish()
+                dask.run(job, name, options)
+            else:
+                pipeline = beam.Pipeline(options=options)
+                _ = pipeline | name >> job
+                pipeline.run().wait_until_finish()
 
-    def submit(self, job: beam.PTransform, *, name: str) -> dataflow_jobs.DataflowJob:
-        """Hands the job to Dataflow, and does not wait."""
-        contents = JobContents.of(job)
-        self.require_reachable(*contents.folders)
-        with _explained(name):
-            return dataflow_jobs.submit(job, name, parse_options(self._options), contents)
+    def submit(
+        self, job: beam.PTransform, *, name: str, folders: Sequence[Folder]
+    ) -> dataflow.DataflowJob:
+        """Hands a job to Dataflow, and does not wait. The arguments are those of `run`."""
+        self.require_reachable(*folders)
+        with own_settings(), _explained(name):
+            return dataflow.submit(job, name, parse_options(self._options), folders)
 
     @contextlib.contextmanager
     def scratch(self, run: Run, round: int) -> Iterator[Folder]:
@@ -109,20 +132,43 @@ class Launcher:
         finally:
             run.folder.delete(path)
 
+    @own_settings()
     def _is_local(self) -> bool:
         if self._kind == "dask":
-            from fedbeam.pipelines.runners import dask as dask_jobs
+            from fedbeam.pipelines.runners import dask
 
-            return dask_jobs.is_on_this_machine(self._options)
+            return dask.is_on_this_machine(self._options)
         loopback = self._options.view_as(PortableOptions).environment_type == "LOOPBACK"
         return self._kind in _OTHER_LOCAL_RUNNERS or (loopback and not self.is_dataflow)
 
 
+def cores() -> int:
+    """Returns how many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def fold_workers(run: Run, shards: int) -> int:
+    """Returns how many threads should fold this run's shards on one machine."""
+    size = run.config().plan.update_bytes
+    if size < _THREADED_UPDATE_BYTES:
+        return 1 if run.folder.is_local else max(min(shards, _WAITING_THREADS), 1)
+    return max(min(cores(), shards, max(2, _WORKERS_BYTES // (4 * size + 1))), 1)
+
+
+def _run_here(job: beam.PTransform, options: PipelineOptions, workers: int) -> None:
+    direct = options.view_as(DirectOptions)
+    flagged = any("--direct_num_workers" in flag for flag in given_flags(options))
+    if direct.direct_num_workers == 1 and not flagged:
+        direct.direct_num_workers = workers
+    # By name, the DirectRunner would first try to download Prism.
+    pipeline = beam.Pipeline(FnApiRunner(), options)
+    # Beam keeps the counters of each step name for good, so no name may hold a round's number.
+    _ = pipeline | job
+    pipeline.run().wait_until_finish()
+
+
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
-    # Beam logs a traceback for each error that it also raises.
-    if (logger := logging.getLogger("apache_beam")).level == logging.NOTSET:
-        logger.setLevel(logging.CRITICAL)
     try:
         yield
     except Exception as error:  # Each runner has its own way to wrap what a step raised.

@@ -118,13 +118,3 @@ def test_init_refuses_storage_that_ignores_the_condition(gcs, name, monkeypatch)
     with pytest.raises(RunError, match="ignores create-if-absent"):
         CASE.init(gcs.folder(name))
     assert gcs.folder(name).list() == {}
-
-
-def test_a_round_downloads_nothing_that_it_has_just_written(gcs, name):
-    start(gcs.folder(name))
-    with cloud.proxy(gcs, only=f"/download/storage/v1/b/bucket/o/{name}%2Fprivate") as proxy:
-        fedbeam.run_round(folder := proxy.store.folder(name))
-        assert not proxy.configure(only="%2Fseed")
-
-        assert fedbeam.replay(folder).ok
-        assert proxy.configure()["requests"]

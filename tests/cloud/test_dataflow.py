@@ -157,7 +157,7 @@ def test_the_job_stays_small_with_many_uploads_and_a_large_plan(gcs, name, dataf
     listing = {f"client-{number:032x}": 1000 for number in range(100_000)}
     attempt = Attempt.begin(run, 1, "uploads/000001", listing, ())
 
-    Launcher(dataflow.flags).submit(RunRound(attempt), name="round-1")
+    Launcher(dataflow.flags).submit(RunRound(attempt), name="round-1", folders=[run.folder])
 
     sizes = len(dataflow.requests[0]), (dataflow.staging / "pipeline.pb").stat().st_size
     print(f"{attempt.counts.shards} shards; bytes of the request and the pipeline: {sizes}")

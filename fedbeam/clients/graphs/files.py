@@ -3,8 +3,7 @@
 Feeding and fetching those tensors is several times faster than TensorFlow's checkpoint ops.
 """
 
-from fedbeam.engine.graphs.graph import Graph, node_name
-from fedbeam.engine.graphs.restores import Restore, find_restores
+from fedbeam.engine.graphs.graph import Graph, Restore, find_restores, node_name
 from fedbeam.errors import DataError, PlanError
 from fedbeam.protos.graphs_pb2 import NodeDef
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.engine.graphs.select import rename_output
+from fedbeam.engine.graphs.rewrites import rename_output
 from fedbeam.protos import plan_pb2, tensors_pb2
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
 

@@ -3,12 +3,14 @@
 For a small model, that work takes many times longer than a client's training.
 """
 
+import contextlib
 from typing import Any
 
 import tensorflow as tf
 
-from fedbeam.compat.tensorflow import op_definition
+from fedbeam.compat.tensorflow import op_definition, serialize_dataset_options
 from fedbeam.engine.graphs.graph import Graph, node_name
+from fedbeam.engine.graphs.runtime import GraphSession
 from fedbeam.protos.graphs_pb2 import GraphDef
 
 _CALLER = "_caller"
@@ -62,7 +64,7 @@ def _skip_dataset_optimizer(nodes: Any, output: str) -> None:
     options.experimental_optimization.apply_default_optimizations = False
     for node in [node for node in nodes if node.op in _STARTS_A_PASS]:
         plain = nodes.add(name=f"{node.name}/plain", op="OptionsDataset", input=node.input[:1])
-        plain.attr["serialized_options"].s = options._to_proto().SerializeToString()
+        plain.attr["serialized_options"].s = serialize_dataset_options(options)
         # The op needs these two, but takes the element type from its input.
         plain.attr["output_types"].list.type.append(tf.string.as_datatype_enum)
         plain.attr["output_shapes"].list.shape.add()
@@ -76,24 +78,23 @@ def _fold_initial_values(definition: Any) -> None:
     fixed = sorted(name for name in values if _is_fixed_draw(graph, name))
     if not fixed:
         return
-    part = tf.compat.v1.GraphDef(node=graph.under(fixed), versions=definition.versions)
+    part = tf.compat.v1.GraphDef(node=graph.dependencies(fixed), versions=definition.versions)
     for node in part.node:
         node.attr.pop("_class", None)  # It names the variable, which is left out.
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        operations = tf.graph_util.import_graph_def(part, return_elements=fixed)
-        for name, outputs in zip(
-            fixed, session.run([op.outputs for op in operations]), strict=True
-        ):
-            if len(outputs) == 1:
-                graph.nodes[name].CopyFrom(tf.constant(outputs[0]).op.node_def)
-                graph.nodes[name].name = name
+    with contextlib.closing(GraphSession(part)) as session, tf.Graph().as_default():
+        for name, value in zip(fixed, session.run([], fetches=fixed), strict=True):
+            graph.nodes[name].CopyFrom(tf.constant(value).op.node_def)
+            graph.nodes[name].name = name
 
 
 def _is_fixed_draw(graph: Graph, name: str) -> bool:
-    nodes = graph.under([name])
+    outputs = op_definition(graph.node(name).op).output_arg
+    if len(outputs) != 1 or outputs[0].number_attr or outputs[0].type_list_attr:
+        return False
+    nodes = graph.dependencies([name])
     return any(node.op.startswith("StatelessRandom") for node in nodes) and all(
-        op_definition(node.op).known
-        and not op_definition(node.op).stateful
+        op_definition(node.op).name
+        and not op_definition(node.op).is_stateful
         and not node.op.startswith("Placeholder")
         and not graph.callees(node)
         for node in nodes

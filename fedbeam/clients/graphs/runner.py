@@ -16,9 +16,8 @@ from fedbeam.checkpoints.tensors import aligned_copy
 from fedbeam.clients.graphs import ops
 from fedbeam.clients.graphs.files import plain_restores, plain_save
 from fedbeam.clients.graphs.reuse import for_many_clients
-from fedbeam.engine.graphs.files import MemoryFiles
 from fedbeam.engine.graphs.graph import Graph, constant_value
-from fedbeam.engine.graphs.runtime import GraphSession
+from fedbeam.engine.graphs.runtime import GraphSession, SessionPool
 from fedbeam.errors import GraphError, PlanError
 from fedbeam.protos import plan_pb2
 from fedbeam.protos.graphs_pb2 import GraphDef
@@ -57,7 +56,7 @@ class ClientRunner:
         self._constants = {name: _as_array(value) for name, value in spec.constant_inputs.items()}
         self._secure = [output.name for output in spec.output_tensor_specs]
         graph = Graph(self._definition)
-        nodes = graph.under([*spec.target_node_names, *self._secure])
+        nodes = graph.dependencies([*spec.target_node_names, *self._secure])
         self.collections = _collections(graph)
         self._restores = plain_restores(graph, nodes, self._router.input_filepath_tensor_name)
         save = plain_save(graph, nodes, self._router.output_filepath_tensor_name)
@@ -65,10 +64,10 @@ class ClientRunner:
         self._targets = [target for target in spec.target_node_names if target != saver]
         # A table that one client fills must not reach the next.
         self._reusable = not any("Mutable" in node.op for node in graph.with_callees(nodes))
-        self._idle: list[GraphSession] = []
         self._decode = functools.lru_cache(maxsize=1)(_decode)
         ops.replace_custom_ops(self._definition)
         self._definition = for_many_clients(self._definition)
+        self._pool = SessionPool(self._definition)
 
     def run(
         self, examples: Examples, client_init: bytes | None, slices: SliceSource | None = None
@@ -103,20 +102,10 @@ class ClientRunner:
                 feeds[restore.output] = found
         return feeds
 
-    @contextlib.contextmanager
-    def _session(self) -> Iterator[GraphSession]:
-        try:
-            session = self._idle.pop()
-        except IndexError:
-            session = GraphSession(self._definition, MemoryFiles())
-        try:
-            yield session
-        finally:
-            if self._reusable:
-                session.files.clear()
-                self._idle.append(session)
-            else:
-                session.close()
+    def _session(self) -> contextlib.AbstractContextManager[GraphSession]:
+        if self._reusable:
+            return self._pool.session()
+        return contextlib.closing(GraphSession(self._definition))
 
 
 def _dataset(

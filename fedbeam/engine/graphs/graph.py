@@ -1,5 +1,6 @@
 """Finds things in a TensorFlow graph, without TensorFlow."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -45,6 +46,8 @@ def constant_value(node: NodeDef) -> np.ndarray:
 
 
 class Graph:
+    """A graph definition, with its nodes and functions indexed by name."""
+
     def __init__(self, definition: GraphDef) -> None:
         self.definition = definition
         self.nodes = {node.name: node for node in definition.node}
@@ -55,8 +58,8 @@ class Graph:
             raise PlanError(f"it names the op {reference}, which is not in its graph")
         return node
 
-    def under(self, roots: Iterable[str]) -> list[NodeDef]:
-        """The nodes that the roots need, each after its inputs. Empty names are skipped."""
+    def dependencies(self, roots: Iterable[str]) -> list[NodeDef]:
+        """Returns the nodes that the roots need, each after its inputs. Skips empty names."""
         ordered, seen = [], set()
         stack = [(node_name(root), False) for root in reversed(list(roots)) if root]
         while stack:
@@ -108,3 +111,61 @@ class Graph:
 def variable_spec(variable: NodeDef, name: str | None = None) -> TensorSpec:
     shape = variable.attr["shape"].shape if "shape" in variable.attr else None
     return TensorSpec.from_proto(name or variable.name, variable.attr["dtype"].type, shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Restore:
+    """The graph tensor `output` takes the part `box` of a stored tensor; `()` is all of it."""
+
+    output: str
+    spec: TensorSpec
+    box: tuple  # Of slices, which NumPy's stubs refuse before an Ellipsis.
+
+
+def find_restores(graph: Graph, nodes: list[NodeDef]) -> list[Restore]:
+    """Returns what the nodes restore. The shapes come from consumers, as restore ops have none."""
+    consumers: dict[str, NodeDef | None] = {}
+    for node in nodes:
+        if node.op in ASSIGN_OPS:
+            consumers[graph.source(node.input[1])] = graph.variable(node.input[0])
+        elif node.op == "EnsureShape":
+            consumers.setdefault(graph.source(node.input[0]), node)
+    restores = []
+    for node in nodes:
+        for index, (name, slicing, dtype) in enumerate(_requests(graph, node)):
+            output = f"{node.name}:{index}"
+            # A V2 graph assigns nothing, but declares a variable of each tensor's name.
+            consumer = consumers.get(output) or (
+                graph.variable(name) if name in graph.nodes else None
+            )
+            spec = TensorSpec.from_proto(name, dtype, None)
+            box: tuple[slice, ...] = ()
+            if slicing:
+                *sizes, extents = slicing.split()
+                spec = dataclasses.replace(spec, shape=tuple(map(int, sizes)))
+                box = tuple(map(_parse_extent, extents.split(":")))
+            elif consumer is not None and consumer.op == "EnsureShape":
+                spec = TensorSpec.from_proto(name, dtype, consumer.attr["shape"].shape)
+            elif consumer is not None:
+                spec = dataclasses.replace(spec, shape=variable_spec(consumer).shape)
+            restores.append(Restore(output, spec, box))
+    return restores
+
+
+def _requests(graph: Graph, node: NodeDef) -> Iterable[tuple[str, str, int]]:
+    """The name, slicing and dtype of each output of a restore op."""
+    if node.op not in ("RestoreV2", "Restore", "RestoreSlice"):
+        return []
+    names = graph.strings(node.input[1])
+    slicings = [""] if node.op == "Restore" else graph.strings(node.input[2])
+    if names is None or slicings is None:
+        raise PlanError(f"its op {node.name} restores tensors whose names are not constants")
+    dtypes = node.attr["dtypes"].list.type if node.op == "RestoreV2" else [node.attr["dt"].type]
+    return zip(names, slicings, dtypes, strict=True)
+
+
+def _parse_extent(extent: str) -> slice:
+    if extent == "-":
+        return slice(None)
+    start, length = map(int, extent.split(","))
+    return slice(start, start + length)

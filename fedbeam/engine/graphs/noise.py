@@ -6,8 +6,8 @@ import struct
 from collections.abc import Iterable
 
 from fedbeam.compat.tensorflow import op_definition
-from fedbeam.engine.graphs.call_sites import separate_sites
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph
+from fedbeam.engine.graphs.rewrites import separate_sites
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
 
@@ -51,7 +51,8 @@ class Noise:
 
 
 def find_noise(graph: Graph, roots: Iterable[str]) -> Noise:
-    nodes = list(graph.with_callees(graph.under(roots)))
+    """Returns the kinds of random op that the roots need."""
+    nodes = list(graph.with_callees(graph.dependencies(roots)))
     unseedable = [node for node in nodes if _UNSEEDABLE.fullmatch(node.op)]
     for node in nodes:
         if (
@@ -80,7 +81,7 @@ def seed_random_ops(definition: GraphDef, seed: Seed) -> None:
 
 
 def _takes_seed(node: NodeDef) -> bool:
-    return "seed2" in op_definition(node.op).attributes
+    return any(attr.name == "seed2" for attr in op_definition(node.op).attr)
 
 
 def _needs_seed(node: NodeDef) -> bool:

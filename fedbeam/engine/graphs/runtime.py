@@ -1,7 +1,11 @@
 """Runs a plan's graphs in TensorFlow."""
 
 import contextlib
+import pathlib
 import re
+import secrets
+import shutil
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,13 +13,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.compat.tensorflow import op_definition
-from fedbeam.engine.graphs.files import DiskFiles, MemoryFiles
+from fedbeam import checkpoints
+from fedbeam.compat import tensorflow as compat
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
-from fedbeam.engine.graphs.races import order_reads_first
-from fedbeam.engine.graphs.select import SERVE_SLICES, replace_serve_slices
-from fedbeam.errors import GraphError, PlanError
+from fedbeam.engine.graphs.rewrites import avoid_onednn, order_reads_first
+from fedbeam.engine.graphs.select import SERVE_SLICES, Slices, replace_serve_slices
+from fedbeam.errors import GraphError, PlanError, StorageError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
 
@@ -31,10 +35,13 @@ _READ = "fedbeam/read/"
 
 
 class GraphRunner:
-    """Opens sessions on the part of a graph that the roots need, and keeps them warm."""
+    """Opens sessions on the part of a graph that the roots need, and keeps them warm.
 
-    def __init__(self, graph: Graph, roots: Sequence[str]) -> None:
-        nodes = graph.under(roots)
+    With `onednn`, they use oneDNN if the process has it on. That is only for replaying old rounds.
+    """
+
+    def __init__(self, graph: Graph, roots: Sequence[str], onednn: bool = False) -> None:
+        nodes = graph.dependencies(roots)
         ops = {node.op for node in graph.with_callees(nodes)}
         if "SaveV2" in ops:
             raise PlanError("it saves with SaveV2, which writes several files in place of one")
@@ -43,71 +50,78 @@ class GraphRunner:
             nodes = list(graph.nodes.values())
         self.noise = find_noise(graph, [node.name for node in nodes])
         self._definition = _prepare(graph, nodes, roots)
+        self._onednn = onednn
         self._variables = {node.name for node in nodes if node.op == "VarHandleOp"}
         self._reusable = not self._selects and all(
-            node.op in _RESETTABLE_OPS or not op_definition(node.op).stateful
-            for node in graph.with_callees(nodes)
+            op in _RESETTABLE_OPS or not compat.op_definition(op).is_stateful for op in ops
         )
-        self._idle: list[GraphSession] = []
+        self._pool = SessionPool(self._definition, reset=_RESET, onednn=onednn)
 
     def variable_tensor(self, variable: str) -> str:
-        """The tensor to fetch for a variable's value. Any other name stands for itself."""
+        """Returns the tensor to fetch for a variable's value. Any other name stands for itself."""
         return _READ + node_name(variable) if node_name(variable) in self._variables else variable
 
-    @contextlib.contextmanager
-    def session(self, seed: Seed, file_bytes: int = 0) -> Iterator["GraphSession"]:
-        """A session in which nothing has run, as far as the graph can tell.
+    def session(
+        self, seed: Seed, file_bytes: int = 0
+    ) -> contextlib.AbstractContextManager["GraphSession"]:
+        """Lends a session in which nothing has run, as far as the graph can tell.
 
-        `file_bytes` is about how large its files will be.
+        Args:
+            seed: What its random ops draw from.
+            file_bytes: About how large its files will be.
         """
         on_disk = file_bytes > _MOST_BYTES_IN_MEMORY
-        session, reusable = None, self._reusable and not on_disk
-        with contextlib.suppress(IndexError):
-            session = self._idle.pop() if reusable else None
-        session = session or self._open(seed, DiskFiles() if on_disk else MemoryFiles())
-        try:
-            yield session
-            if reusable:
-                session.run([_RESET])
-        except BaseException:
-            session.close()
-            raise
-        if reusable:
-            session.files.clear()
-            self._idle.append(session)
-        else:
-            session.close()
-
-    def _open(self, seed: Seed, files: MemoryFiles) -> "GraphSession":
+        if self._reusable and not on_disk:
+            return self._pool.session()
+        files = DiskFiles() if on_disk else MemoryFiles()
         definition = GraphDef()
         definition.CopyFrom(self._definition)
         served_at_ids = replace_serve_slices(definition, files.folder) if self._selects else []
         if self.noise.secret and not self.noise.unseedable:
             seed_random_ops(definition, seed)
-        return GraphSession(definition, files, served_at_ids)
+        return contextlib.closing(GraphSession(definition, files, served_at_ids, self._onednn))
+
+
+class SessionPool:
+    """The idle sessions of one graph, for any thread. The op `reset` runs after each use."""
+
+    def __init__(self, definition: GraphDef, reset: str = "", onednn: bool = False) -> None:
+        self._definition, self._reset, self._onednn = definition, reset, onednn
+        self._idle: list[GraphSession] = []
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator["GraphSession"]:
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = GraphSession(self._definition, onednn=self._onednn)
+        try:
+            yield session
+        finally:
+            session.files.clear()
+            session.run([self._reset])
+            self._idle.append(session)
 
 
 class GraphSession:
     """A TensorFlow session, with a folder for the files that it reads and writes."""
 
-    def __init__(self, definition: GraphDef, files: MemoryFiles, served_at_ids: Sequence[str] = ()):
-        self.files, self.served_at_ids = files, served_at_ids
+    def __init__(
+        self,
+        definition: GraphDef,
+        files: "MemoryFiles | None" = None,
+        served_at_ids: Sequence[str] = (),
+        onednn: bool = False,
+    ) -> None:
+        self.files, self._served_at_ids = files or MemoryFiles(), served_at_ids
         for name in served_at_ids:
-            files.path(name)  # So that they are cleared too.
+            self.files.path(name)  # So that they are cleared too.
         self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[np.ndarray]]] = {}
-        with tf.Graph().as_default() as graph:
-            try:
-                parsed = tf.compat.v1.GraphDef.FromString(definition.SerializeToString())
-                tf.graph_util.import_graph_def(parsed, name="")
-            except (ValueError, tf.errors.OpError) as error:
-                cause = str(error).strip().splitlines()[0]
-                raise PlanError(
-                    f"TensorFlow {tf.__version__} cannot load the plan's graph: {cause}. "
-                    "Build the plan again, or use the TensorFlow that it was built for."
-                ) from None
-        self._session = tf.compat.v1.Session(graph=graph, config=_config())
+        graph = _load(definition, onednn)
+        with compat.own_threads():
+            self._session = tf.compat.v1.Session(graph=graph, config=_config())
         # Also at exit, before TensorFlow's own finalizers would find its modules gone.
-        self.close = weakref.finalize(self, _close, self._session, self._callables, files)
+        self.close = weakref.finalize(self, _close, self._session, self._callables, self.files)
 
     def run(
         self,
@@ -121,9 +135,12 @@ class GraphSession:
         if not key[0] and not fetches:
             return []
         try:
-            if key not in self._callables:
+            values = map(_as_tensor, feeds.values())
+            if key in self._callables:
+                return list(map(_as_tensor, self._callables[key](*values)))
+            with compat.own_threads():  # The first run compiles the functions that it calls.
                 self._callables[key] = self._compile(*key)
-            return list(map(_as_tensor, self._callables[key](*map(_as_tensor, feeds.values()))))
+                return list(map(_as_tensor, self._callables[key](*values)))
         except tf.errors.OpError as error:
             raise _failure(type(error).__name__, error.message) from None
         except UnicodeDecodeError as error:  # TensorFlow cannot raise an error that quotes bytes.
@@ -132,17 +149,114 @@ class GraphSession:
     def _compile(
         self, targets: Sequence[str], feeds: Sequence[str], fetches: Sequence[str]
     ) -> Callable[..., list[np.ndarray]]:
-        from tensorflow.core.protobuf.config_pb2 import CallableOptions
-
         def tensors(names: Sequence[str]) -> list[str]:
             return [f"{node_name(name)}:{output_index(name)}" for name in names]
 
-        # Unlike `Session.run`, this does no work in Python for each tensor that is fed.
-        return self._session._make_callable_from_options(
-            CallableOptions(
-                feed=tensors(feeds), fetch=tensors(fetches), target=map(node_name, targets)
-            )
-        )
+        ops = list(map(node_name, targets))
+        return compat.make_callable(self._session, tensors(feeds), tensors(fetches), ops)
+
+    def build_slices(self) -> Slices:
+        """Returns the slices of federated select. Call it once the client init has been saved."""
+        slices = {}
+        for served_at in self._served_at_ids:
+            saved = self.files.take(served_at)
+            if saved is not None:
+                inputs = checkpoints.decode(saved)
+                slices[served_at] = self._slices([inputs[str(i)] for i in range(len(inputs))])
+        return slices
+
+    def _slices(self, inputs: list) -> list[bytes]:
+        """Returns the slice of each key, given the inputs of a `ServeSlices` node."""
+        count = (len(inputs) - 5) // 2
+        values, max_key = inputs[:count], inputs[count]
+        names = [name.item().decode() for name in inputs[count + 1 :]]
+        initialize, *value_names, key_name, file_name, target = names
+        feeds = {**dict(zip(value_names, values, strict=True)), file_name: self.files.path("slice")}
+        slices = []
+        for key in range(max_key + 1):
+            self.run([initialize])
+            self.run([target], {**feeds, key_name: max_key.dtype.type(key)})
+            slices.append(self.files.take("slice") or b"")
+        return slices
+
+
+class MemoryFiles:
+    """A session's files, in memory, where TensorFlow holds each several times over."""
+
+    def __init__(self) -> None:
+        self.folder = f"ram://fedbeam-{secrets.token_hex(8)}"
+        self._names: set[str] = set()
+
+    def path(self, name: str, content: bytes | None = None) -> str:
+        """Returns the graph's path for the file `name`, and writes any content there."""
+        self._names.add(name)
+        if content is not None:
+            self.delete(name)  # Writing to a file in memory appends.
+            self._write(f"{self.folder}/{name}", content)
+        return f"{self.folder}/{name}"
+
+    def take(self, name: str) -> bytes | None:
+        """Reads and deletes a file, if the graph wrote it."""
+        if not tf.io.gfile.exists(path := self.path(name)):
+            return None
+        content = self._read(path)
+        self.delete(name)
+        return content
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(tf.errors.NotFoundError):
+            tf.io.gfile.remove(f"{self.folder}/{name}")
+
+    def clear(self) -> None:
+        while self._names:
+            self.delete(self._names.pop())
+
+    def _write(self, path: str, content: bytes) -> None:
+        with tf.io.gfile.GFile(path, "wb") as file:
+            file.write(content)
+
+    def _read(self, path: str) -> bytes:
+        with tf.io.gfile.GFile(path, "rb") as file:
+            return file.read()
+
+
+class DiskFiles(MemoryFiles):
+    """A large model's files, in a private temporary folder that `clear` deletes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = tempfile.mkdtemp(prefix="fedbeam-")
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _write(self, path: str, content: bytes) -> None:
+        try:
+            pathlib.Path(path).write_bytes(content)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write {path}: {error.strerror}. Set TMPDIR to a folder with room for "
+                "three times the model."
+            ) from None
+
+    def _read(self, path: str) -> bytes:
+        return pathlib.Path(path).read_bytes()
+
+
+def _load(definition: GraphDef, onednn: bool) -> tf.Graph:
+    parsed = tf.compat.v1.GraphDef.FromString(definition.SerializeToString())
+    if compat.uses_onednn() and not onednn:
+        avoid_onednn(parsed)
+    with tf.Graph().as_default() as graph:
+        try:
+            tf.graph_util.import_graph_def(parsed, name="")
+        except (ValueError, tf.errors.OpError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise PlanError(
+                f"TensorFlow {tf.__version__} cannot load the plan's graph: {cause}. "
+                "Build the plan again, or use the TensorFlow that it was built for."
+            ) from None
+    return graph
 
 
 def _close(session: Any, callables: dict, files: MemoryFiles) -> None:
@@ -178,7 +292,8 @@ def _config() -> Any:
     # All on the calling thread. Then no result depends on the number of cores, and subnormal
     # numbers, which TensorFlow's own threads flush to zero, add as they do on the fast path.
     config = tf.compat.v1.ConfigProto(
-        inter_op_parallelism_threads=-1,
+        # Without a pool of its own, the first session would size the whole process's.
+        session_inter_op_thread_pool=[{"num_threads": 1, "global_name": "fedbeam"}],
         intra_op_parallelism_threads=1,
         device_count={"GPU": 0},
         allow_soft_placement=True,

@@ -5,16 +5,11 @@ Unlike fetching those inputs, this works inside conditionals and functions too.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from fedbeam import checkpoints
-from fedbeam.engine.graphs.call_sites import Site, separate_sites
-from fedbeam.engine.graphs.graph import data_inputs, node_name
+from fedbeam.engine.graphs.graph import data_inputs
+from fedbeam.engine.graphs.rewrites import Site, rename_output, separate_sites
 from fedbeam.protos import tensors_pb2 as pb
 from fedbeam.protos.graphs_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef
-
-if TYPE_CHECKING:
-    from fedbeam.engine.graphs.runtime import GraphSession
 
 SERVE_SLICES = "ServeSlices"
 _STRING = AttrValue(type=pb.DT_STRING)
@@ -24,36 +19,12 @@ Slices = dict[str, list[bytes]]
 
 
 def replace_serve_slices(definition: GraphDef, folder: str) -> list[str]:
-    """Returns the ids. A node that runs leaves its inputs in `folder`, under its id."""
+    """Rewrites the graph, and returns the ids, under which nodes save their inputs in `folder`."""
     sites = separate_sites(definition, lambda node: node.op == SERVE_SLICES)
     ids = [f"slices-{number}" for number in range(len(sites))]
     for site, served_at in zip(sites, ids, strict=True):
         _replace(site, served_at, f"{folder}/{served_at}")
     return ids
-
-
-def build_slices(session: "GraphSession") -> Slices:
-    """Call it once the client init has been saved."""
-    slices = {}
-    for served_at in session.served_at_ids:
-        if (saved := session.files.take(served_at)) is not None:
-            inputs = checkpoints.decode(saved)
-            slices[served_at] = _build(session, [inputs[str(i)] for i in range(len(inputs))])
-    return slices
-
-
-def _build(session: "GraphSession", inputs: list) -> list[bytes]:
-    count = (len(inputs) - 5) // 2
-    values, max_key = inputs[:count], inputs[count]
-    names = [name.item().decode() for name in inputs[count + 1 :]]
-    initialize, *value_names, key_name, file_name, target = names
-    slices = []
-    for key in range(max_key + 1):
-        session.run([initialize])
-        feeds = {**dict(zip(value_names, values, strict=True)), key_name: max_key.dtype.type(key)}
-        session.run([target], {**feeds, file_name: session.files.path("slice")})
-        slices.append(session.files.take("slice") or b"")
-    return slices
 
 
 def _replace(site: Site, served_at: str, path: str) -> None:
@@ -90,16 +61,3 @@ def _replace(site: Site, served_at: str, path: str) -> None:
     node.CopyFrom(NodeDef(name=node.name, op="Identity", input=inputs, attr={"T": _STRING}))
     if isinstance(scope, FunctionDef):
         rename_output(scope, node.name)
-
-
-def rename_output(function: FunctionDef, name: str) -> None:
-    """Inside a function, a tensor's name holds the op's own word for its output."""
-
-    def rename(reference: str) -> str:
-        return (
-            f"{name}:output:0" if ":" in reference and node_name(reference) == name else reference
-        )
-
-    for node in function.node_def:
-        node.input[:] = [rename(reference) for reference in node.input]
-    function.ret.update({result: rename(reference) for result, reference in function.ret.items()})

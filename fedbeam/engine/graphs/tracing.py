@@ -13,10 +13,10 @@ from fedbeam.engine.graphs.graph import (
     Graph,
     constant_value,
     data_inputs,
+    find_restores,
     node_name,
     output_index,
 )
-from fedbeam.engine.graphs.restores import find_restores
 from fedbeam.errors import DataError
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
 
@@ -69,7 +69,7 @@ class Trace:
         self.other_ops: set[str] = set()
         """The kinds of op that it cannot follow."""
         for op in ops:
-            nodes = graph.under([op])
+            nodes = graph.dependencies([op])
             self._given |= {r.output: r.spec.name for r in find_restores(graph, nodes) if not r.box}
             self._run(nodes, {}, self._given)
 
@@ -127,7 +127,7 @@ class Trace:
         names = [argument.name for argument in function.signature.input_arg]
         body = Graph(GraphDef(node=[*(NodeDef(name=name) for name in names), *function.node_def]))
         arguments: dict[str, _Outputs] = {n: {0: s} for n, s in zip(names, inputs, strict=True)}
-        value = self._run(body.under(body.nodes), arguments, {})
+        value = self._run(body.dependencies(body.nodes), arguments, {})
         return dict(enumerate(value(function.ret[r.name]) for r in function.signature.output_arg))
 
     def _read(self, symbol: Symbol) -> Symbol:

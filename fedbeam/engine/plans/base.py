@@ -14,8 +14,7 @@ from fedbeam.checkpoints import Tensors, TensorSpec
 from fedbeam.checkpoints.tensors import distance, newly_non_finite, state_names
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
-from fedbeam.engine.graphs.graph import Graph
-from fedbeam.engine.graphs.restores import find_restores
+from fedbeam.engine.graphs.graph import Graph, find_restores
 from fedbeam.engine.server_step import State, StepResult
 from fedbeam.errors import DataError, GraphError, PlanError, RoundError
 from fedbeam.privacy.seeds import Seed
@@ -107,7 +106,7 @@ class Plan(abc.ABC):
         """The tensors that a savepoint must hold."""
         graph = self.roles["prepare"][0]
         with refusals(self.name):
-            restores = find_restores(graph, graph.under(self._savepoint_readers()))
+            restores = find_restores(graph, graph.dependencies(self._savepoint_readers()))
         return {restore.spec.name: restore.spec for restore in restores}
 
     def runner(self, role: Role) -> "GraphRunner":

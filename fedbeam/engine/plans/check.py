@@ -94,7 +94,7 @@ def _check_ops(graph: Graph) -> None:
         raise PlanError(
             f"it uses {appending[0]}, and fedbeam does not read appended checkpoints yet"
         )
-    if unknown := sorted(op for op in ops if not op_definition(op).known):
+    if unknown := sorted(op for op in ops if not op_definition(op).name):
         raise PlanError(f"its server graph uses unknown custom ops: {', '.join(unknown)}")
 
 

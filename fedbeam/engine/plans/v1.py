@@ -13,9 +13,7 @@ from fedbeam.checkpoints import Tensors, TensorSpec
 from fedbeam.checkpoints.tensors import aligned_copy, newly_non_finite
 from fedbeam.engine.aggregation import Accumulator, Aggregation, SecureSum
 from fedbeam.engine.aggregators import Aggregate
-from fedbeam.engine.graphs.graph import Graph, variable_spec
-from fedbeam.engine.graphs.restores import Restore, find_restores
-from fedbeam.engine.graphs.select import build_slices
+from fedbeam.engine.graphs.graph import Graph, Restore, find_restores, variable_spec
 from fedbeam.engine.graphs.tracing import Constant, Given, Held, Sum, Symbol, Trace
 from fedbeam.engine.plans.base import Finalize, Plan, Role, Roles
 from fedbeam.engine.server_step import State
@@ -130,7 +128,7 @@ class _Session:
     def prepare(self, savepoint: bytes) -> State:
         client_init = self.start(savepoint)
         has_token = self._plan.ops.write_client_init.session_token_tensor_name
-        return State(savepoint, client_init, build_slices(self._session) if has_token else {})
+        return State(savepoint, client_init, self._session.build_slices() if has_token else {})
 
     def finalize(
         self, partials: Iterable[bytes], watched: Sequence[str] = ()
@@ -200,7 +198,7 @@ class _Analysis:
     """Finds the plain sums in a V1 graph, by running its ops on symbols."""
 
     def __init__(self, graph: Graph, ops: pb.ServerPhase) -> None:
-        update_readers = graph.under([ops.read_update.saver_def.restore_op_name])
+        update_readers = graph.dependencies([ops.read_update.saver_def.restore_op_name])
         self.restores: list[Restore] = find_restores(graph, update_readers)
         channels = ops.read_aggregated_update.side_channel_tensors
         if not self.restores and not channels:

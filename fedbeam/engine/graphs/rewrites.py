@@ -1,0 +1,140 @@
+"""Changes to a graph, made in place, that make its results the same on every run and machine."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name
+from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
+
+# A node behind one of these may not run at all, and would keep the assignment from running too.
+_BRANCHING_OPS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
+
+
+def order_reads_first(graph: Graph, ops: Iterable[str]) -> None:
+    """Orders each variable's reads before its assignment.
+
+    Builders leave them unordered, so an op that moves one variable's old value into another may
+    read the new one, even on one thread.
+    """
+    for op in dict.fromkeys(ops):
+        reads, assignments = collections.defaultdict(list), []
+        for node in graph.dependencies([op]):
+            if node.op == "ReadVariableOp":
+                reads[graph.source(node.input[0])].append(node)
+            elif node.op == "AssignVariableOp":
+                assignments.append(node)
+        for assignment in assignments:
+            for read in reads[graph.source(assignment.input[0])]:
+                before = graph.dependencies([read.name])
+                if not any(n.name == assignment.name or n.op in _BRANCHING_OPS for n in before):
+                    assignment.input.append(f"^{read.name}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A node, with the graph or function that holds it."""
+
+    node: NodeDef
+    scope: GraphDef | FunctionDef
+    path: str
+    """Unique, and the same whatever else the graph holds."""
+
+
+def separate_sites(definition: GraphDef, wanted: Callable[[NodeDef], bool]) -> list[Site]:
+    """Returns every wanted node, once for each way to reach it.
+
+    Each call that leads to one gets its own copy of the function, which can be rewritten alone.
+    """
+    graph = Graph(definition)
+    numbers = itertools.count()
+
+    @functools.cache
+    def leads_to_one(function: str) -> bool:
+        nodes = graph.functions[function].node_def if function in graph.functions else []
+        return any(map(wanted, graph.with_callees(nodes)))
+
+    def copy(function: str) -> FunctionDef:
+        clone = definition.library.function.add()
+        clone.CopyFrom(graph.functions[function])
+        clone.signature.name = f"{function}_site_{next(numbers)}"
+        return clone
+
+    def visit(scope: GraphDef | FunctionDef, prefix: str) -> Iterator[Site]:
+        for node in list(scope.node if isinstance(scope, GraphDef) else scope.node_def):
+            path = f"{prefix}{node.name}"
+            if wanted(node):
+                yield Site(node, scope, path)
+            if not graph.callees(node):
+                continue
+            if leads_to_one(node.op):
+                clone = copy(node.op)
+                node.op = clone.signature.name
+                yield from visit(clone, f"{path}>")
+            for key in sorted(node.attr):
+                for index, callee in enumerate([node.attr[key].func, *node.attr[key].list.func]):
+                    if leads_to_one(callee.name):
+                        clone = copy(callee.name)
+                        callee.name = clone.signature.name
+                        yield from visit(clone, f"{path}>{key}{index}>")
+
+    return list(visit(definition, ""))
+
+
+def rename_output(function: FunctionDef, name: str) -> None:
+    """Mends the references to a node that became an op whose output is called `output`."""
+
+    def rename(reference: str) -> str:
+        return (
+            f"{name}:output:0" if ":" in reference and node_name(reference) == name else reference
+        )
+
+    for node in function.node_def:
+        node.input[:] = [rename(reference) for reference in node.input]
+    function.ret.update({result: rename(reference) for result, reference in function.ret.items()})
+
+
+def avoid_onednn(definition: Any) -> None:
+    """Keeps oneDNN, whose order of operations depends on the processor, out of a `tf.GraphDef`.
+
+    No session can turn it off. But TensorFlow swaps its kernels in with a pass over the graph,
+    and that pass does not enter a function that is called by name and may not be inlined.
+    """
+    import tensorflow as tf
+
+    from fedbeam.compat.tensorflow import onednn_dtypes, op_definition
+
+    bodies = [function.node_def for function in definition.library.function]
+    for number, node in enumerate(itertools.chain(definition.node, *bodies)):
+        if node.op in CALL_OPS:  # A call has its own optimizer, which fuses ops into oneDNN's.
+            config = tf.compat.v1.ConfigProto.FromString(node.attr["config_proto"].s)
+            options = config.graph_options.rewrite_options
+            options.remapping = options.OFF
+            node.attr["config_proto"].s = config.SerializeToString()
+        elif onednn_dtypes(node.op) and not node.op.endswith("Transpose"):  # That one is exact.
+            op = op_definition(node.op)
+            attrs = {attr.name: attr.default_value for attr in op.attr} | dict(node.attr)
+            if attrs["T"].type in onednn_dtypes(node.op):
+                function = definition.library.function.add()
+                function.signature.name = f"fedbeam_without_onednn_{number}"
+                _move_into(function, node, op, attrs)
+
+
+def _move_into(function: Any, node: Any, op: Any, attrs: dict[str, Any]) -> None:
+    """Makes the empty function do what the node does, and makes the node a call of it."""
+    function.attr["_noinline"].b = True
+    inner = function.node_def.add(name="op", op=node.op, attr=node.attr)
+    for arg in op.input_arg:
+        for _ in range(attrs[arg.number_attr].i if arg.number_attr else 1):
+            inner.input.append(f"input_{len(inner.input)}")
+            dtype = arg.type or attrs[arg.type_attr].type
+            function.signature.input_arg.add(name=inner.input[-1], type=dtype)
+    for arg in op.output_arg:  # Within a function, references to the node use these names.
+        function.signature.output_arg.add(name=arg.name, type=arg.type or attrs[arg.type_attr].type)
+        function.ret[arg.name] = f"op:{arg.name}:0"
+    node.op = function.signature.name
+    for name in [name for name in node.attr if not name.startswith("_")]:
+        del node.attr[name]
