@@ -1,8 +1,8 @@
 from .clients.device import run_device as run_device
 from .compiler import compile_plan as compile_plan
-from .compiler import make_measurement as make_measurement
-from .compiler import make_metric as make_metric
-from .compiler import make_tensor_spec_from_tensor as make_tensor_spec_from_tensor
+from .compiler.plan_parts import make_measurement as make_measurement
+from .compiler.plan_parts import make_metric as make_metric
+from .compiler.plan_parts import make_tensor_spec_from_tensor as make_tensor_spec_from_tensor
 from .engine.plans.session import Session as Session
 from .errors import FedbeamError as FedbeamError
 from .errors import NotReadyError as NotReadyError

@@ -33,7 +33,7 @@ def add_storage_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_beam_options(parser: argparse.ArgumentParser) -> None:
-    """Whatever the command does not know then goes to `arguments.beam_options`."""
+    """Sends the flags that the command does not know to `arguments.beam_options`."""
     parser.set_defaults(beam_options=[])
     parser.add_argument_group("Beam options", "follow these, such as --runner=DataflowRunner")
 
@@ -72,13 +72,13 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def positive(text: str) -> int:
     with contextlib.suppress(ValueError):
-        if (number := int(text)) > 0:
-            return number
+        if int(text) > 0:
+            return int(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
 
 
 def duration(text: str) -> float:
-    """Seconds, from text such as `90`, `45s`, `10 min` or `1h30m`."""
+    """Returns the seconds in text such as `90`, `45s`, `10 min` or `1h30m`."""
     compact = text.lower().replace(" ", "")
     parts = re.findall(r"([0-9]+(?:\.[0-9]+)?)([a-z]*)", compact)
     units = [unit for _, unit in parts]

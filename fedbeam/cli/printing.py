@@ -1,12 +1,16 @@
-"""Results go to standard output; progress and notes go to standard error."""
+"""Prints text, JSON and CSV. Results go to standard output, and notes to standard error."""
 
 import contextlib
+import csv
+import io
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 from fedbeam.reporting.display import printable
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def say(*lines: str) -> None:
@@ -68,3 +72,29 @@ def _write(stream: TextIO, lines: Iterable[str]) -> None:
     for line in lines:
         stream.write(printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
     stream.flush()
+
+
+def say_csv(rows: Iterable[Sequence[object]]) -> None:
+    """Prints CSV in which no cell is a formula to a spreadsheet."""
+    say(*map(_csv_line, rows))
+
+
+def _csv_line(row: Sequence[object]) -> str:
+    # Quoted text stays in one cell, also for a spreadsheet that splits at semicolons.
+    has_semicolon = any(isinstance(cell, str) and ";" in cell for cell in row)
+    line = io.StringIO()
+    csv.writer(
+        line,
+        lineterminator="",
+        quoting=csv.QUOTE_NONNUMERIC if has_semicolon else csv.QUOTE_MINIMAL,
+    ).writerow(map(_csv_cell, row))
+    return line.getvalue()
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, list):
+        return json.dumps(value)
+    if not isinstance(value, str) or value == "-Infinity":
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -1,13 +1,6 @@
 """Compiles TensorFlow Federated computations into plans."""
 
-from fedbeam.compiler.plan_parts import make_measurement, make_metric, make_tensor_spec_from_tensor
-from fedbeam.compiler.plans import CompiledPlan, compile_next, compile_plan
+import lazy_loader
 
-__all__ = [
-    "CompiledPlan",
-    "compile_next",
-    "compile_plan",
-    "make_measurement",
-    "make_metric",
-    "make_tensor_spec_from_tensor",
-]
+# Imported on first use, so that `plan_parts` works where TFF is not installed.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from fedbeam.compiler.federated import tff
-from fedbeam.compiler.user_code import summary
 from fedbeam.compiler.values import METRICS, STATE, tensor_specs, unplaced
 from fedbeam.errors import FedbeamError, PlanError
+from fedbeam.user_code import summarize_error
 
 _SIGNATURE = "(state@SERVER, data@CLIENTS) -> (state@SERVER, metrics@SERVER)"
 
@@ -51,13 +51,13 @@ def check_initialize(initialize: tff.Computation, state_type: tff.Type) -> None:
 
 @contextlib.contextmanager
 def refusing(what: str, remedy: str) -> Iterator[None]:
-    """TFF's errors have no common base, and some quote a whole computation."""
+    """Turns any error into a PlanError. TFF's have no common base, and some are very long."""
     try:
         yield
     except FedbeamError:
         raise
     except Exception as error:
-        raise PlanError(f"{what}: {summary(error)}. {remedy}") from error
+        raise PlanError(f"{what}: {summarize_error(error)}. {remedy}") from error
 
 
 def no_aggregation_error() -> PlanError:
@@ -72,7 +72,7 @@ def intrinsics_of(block: Block) -> Iterator[tff.framework.Intrinsic]:
 
 
 def result_types(signature: tff.FunctionType) -> tuple[tff.Type, tff.Type]:
-    """The types of the new state and of the metrics, without their placements."""
+    """Returns the types of the new state and of the metrics, without their placements."""
     state, metrics = unplaced(signature.result)
     return state, metrics
 
@@ -115,7 +115,10 @@ def _check_is_tensorflow(computation: tff.Computation, role: str) -> None:
 
 
 def _check_one_trip(block: Block) -> None:
-    """In call-dominant form, each intrinsic call is a local that names the locals before it."""
+    """Raises if a broadcast depends on an aggregate.
+
+    In call-dominant form, each intrinsic call is a local that names the locals before it.
+    """
     aggregates: set[str] = set()
     for name, value in getattr(block.result, "locals", []):
         kinds = [intrinsic.intrinsic_def() for intrinsic in intrinsics_of(value)]

@@ -1,16 +1,20 @@
-"""Small parts of a plan, for the compiler and for people who write plans themselves."""
+"""Parts of a plan, for people who write plans themselves. Only a measurement needs TFF."""
 
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf import any_pb2
 
-from fedbeam.compiler.federated import tff
-from fedbeam.protos import plan_pb2, tensors_pb2
+from fedbeam.protos import plan_pb2
 
 
 def make_metric(variable: tf.Variable, prefix: str) -> plan_pb2.Metric:
-    """Reports a graph's variable, with `prefix` in place of the first part of its name."""
+    """Returns a metric that reads a graph's variable.
+
+    Its name is the variable's, with `prefix` in place of the first part.
+
+    Raises:
+        TypeError: `variable` is no variable of a graph, or `prefix` is no string.
+    """
     if not hasattr(variable, "read_value"):
         raise TypeError(f"A metric reads a tf.Variable, not a {type(variable).__name__}.")
     if not isinstance(prefix, str):
@@ -22,7 +26,11 @@ def make_metric(variable: tf.Variable, prefix: str) -> plan_pb2.Metric:
 
 
 def make_tensor_spec_from_tensor(tensor: tf.Tensor, shape_hint: Any = None) -> tf.TensorSpec:
-    """Describes a tensor. The hint fills in what its shape leaves unknown."""
+    """Returns a tensor's spec. `shape_hint` fills in what its shape leaves unknown.
+
+    Raises:
+        TypeError: `tensor` is no tensor, or the hint contradicts its shape.
+    """
     if not tf.is_tensor(tensor):
         raise TypeError(f"Expected a tensor, not a {type(tensor).__name__}.")
     shape = tensor.shape
@@ -37,8 +45,15 @@ def make_tensor_spec_from_tensor(tensor: tf.Tensor, shape_hint: Any = None) -> t
     return tf.TensorSpec(shape, tensor.dtype, getattr(tensor, "name", None))
 
 
-def make_measurement(t: tf.Tensor, name: str, tff_type: tff.TensorType) -> plan_pb2.Measurement:
-    """Names a graph's tensor as a measurement of the given TFF type."""
+def make_measurement(t: tf.Tensor, name: str, tff_type: Any) -> plan_pb2.Measurement:
+    """Returns a measurement, called `name`, that reads the graph's tensor `t`.
+
+    Raises:
+        ValueError: `tff_type` is no `tff.TensorType` with the tensor's dtype and shape.
+        TypeError: `t` is no tensor of a graph.
+    """
+    from fedbeam.compiler.federated import tff
+
     if not isinstance(tff_type, tff.TensorType):
         raise ValueError(f"The measurement {name} needs a tff.TensorType, not {tff_type}.")
     wanted = tff.types.type_to_tf_tensor_specs(tff_type)
@@ -52,25 +67,6 @@ def make_measurement(t: tf.Tensor, name: str, tff_type: tff.TensorType) -> plan_
         name=name,
         tff_type=tff.types.serialize_type(tff_type).SerializeToString(),
     )
-
-
-def spec_message(spec: tf.TensorSpec, name: str | None = None) -> tensors_pb2.TensorSpecProto:
-    """The spec as a plan holds it, under its own name or another."""
-    return tensors_pb2.TensorSpecProto(
-        name=name or spec.name,
-        dtype=spec.dtype.as_datatype_enum,
-        shape=tensors_pb2.TensorShapeProto.FromString(spec.shape.as_proto().SerializeToString()),
-    )
-
-
-def tensor_message(tensor: tf.Tensor, shape_hint: Any = None) -> tensors_pb2.TensorSpecProto:
-    return spec_message(make_tensor_spec_from_tensor(tensor, shape_hint))
-
-
-def packed(graph: tf.compat.v1.GraphDef) -> any_pb2.Any:
-    message = any_pb2.Any()
-    message.Pack(graph, deterministic=True)
-    return message
 
 
 def _name_in_graph(tensor: tf.Tensor) -> str:

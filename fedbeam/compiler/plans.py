@@ -5,21 +5,25 @@ from typing import Any, NamedTuple
 
 from fedbeam import checkpoints
 from fedbeam.compiler.checks import check_next, intrinsics_of, refusing
-from fedbeam.compiler.client_data import Selectors, as_preprocessing, example_selectors
-from fedbeam.compiler.client_graph import ClientWork, add_client
+from fedbeam.compiler.client import (
+    ClientWork,
+    Selectors,
+    add_client,
+    as_preprocessing,
+    example_selectors,
+)
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
-from fedbeam.compiler.initial_state import initial_tensors
-from fedbeam.compiler.signature import standard_next
-from fedbeam.compiler.sources import (
+from fedbeam.compiler.process import (
     DistributeAggregateForm,
     MapReduceForm,
     as_process,
     deserialized,
+    initial_tensors,
+    standard_next,
 )
 from fedbeam.compiler.tflite import add_tflite_graph
 from fedbeam.compiler.v1 import add_v1_server
-from fedbeam.compiler.v2 import add_v2_server
-from fedbeam.compiler.v2_intrinsics import check_has_v2_name
+from fedbeam.compiler.v2 import add_v2_server, check_has_v2_name
 from fedbeam.errors import PlanError, UsageError
 from fedbeam.protos import plan_pb2
 from fedbeam.storage import Location, open_folder
@@ -31,6 +35,8 @@ _mapreduce = tff.backends.mapreduce
 
 
 class CompiledPlan(NamedTuple):
+    """A plan and its initial checkpoint."""
+
     plan: plan_pb2.Plan
     checkpoint: bytes
 
@@ -47,14 +53,19 @@ def compile_plan(
     selectors: Selectors = None,
     tflite: bool = True,
 ) -> CompiledPlan:
-    """Compiles a process, `initialize, next`, `form, initial_state`, or a function that gives one.
+    """Returns the plan and the initial checkpoint of a TFF process.
 
     Args:
+        source: A process, `initialize, next`, `form, initial_state`, or a function that gives one.
         out: A folder in which to write plan.pb and initial.ckpt.
         phase: "v1" or "v2". By default V2 where the computation allows it, else V1.
         preprocess: Turns a dataset of serialized examples into next's client data.
         selectors: A collection URI or ExampleSelector for each client dataset.
         tflite: Whether to add the client graph for Android devices.
+
+    Raises:
+        PlanError: The process cannot be a plan, or its code failed.
+        UsageError: There is no such phase.
     """
     process = as_process(source[0] if len(source) == 1 else source)
     computation = _as_computation(process.next)
@@ -77,7 +88,10 @@ def compile_next(
     selectors: Selectors = None,
     tflite: bool = True,
 ) -> plan_pb2.Plan:
-    """Compiles a next computation, or a form of one, with no initial state."""
+    """Returns the plan alone, for a next computation or a form of one.
+
+    The other arguments, and the errors, are those of `compile_plan`.
+    """
     if phase not in (None, "v1", "v2"):
         raise UsageError(f"There is no phase {phase!r}. Choose v1 or v2.")
     computation = _as_computation(next_round)
@@ -111,7 +125,10 @@ def _as_computation(next_round: Any) -> tff.Computation:
 def _server_side(
     computation: tff.Computation, given: Any, phase: str
 ) -> tuple[plan_pb2.Plan, ClientWork]:
-    """A form that the user gave is used as it is, so that its positions name the tensors."""
+    """Returns a plan with its server phase, and the clients' work.
+
+    A form that the user gave is used as it is, so that its positions name the tensors.
+    """
     plan = plan_pb2.Plan(version=1, phase=[plan_pb2.Plan.Phase()])
     remedy = (
         "Keep to one trip: broadcast, map TensorFlow computations, aggregate, update the state."

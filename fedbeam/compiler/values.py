@@ -17,7 +17,7 @@ _UNSAVABLE = (tf.bfloat16, tf.uint32, tf.uint64)
 
 
 def unplaced(tff_type: tff.Type) -> tff.Type:
-    """The type with all of its placements removed."""
+    """Returns the type with all of its placements removed."""
     if isinstance(tff_type, tff.FederatedType):
         return tff_type.member
     if not isinstance(tff_type, tff.StructType):
@@ -29,7 +29,7 @@ def unplaced(tff_type: tff.Type) -> tff.Type:
 
 
 def leaves(tff_type: tff.Type, prefix: str) -> Iterator[tuple[str, tff.Type]]:
-    """Each leaf's name and type, in TFF's order. A name is the prefix and the path to the leaf."""
+    """Yields each leaf's name, which is the prefix and its path, and its type, in TFF's order."""
     if isinstance(tff_type, tff.FederatedType):
         yield from leaves(tff_type.member, prefix)
     elif isinstance(tff_type, tff.StructType):
@@ -40,7 +40,7 @@ def leaves(tff_type: tff.Type, prefix: str) -> Iterator[tuple[str, tff.Type]]:
 
 
 def tensor_specs(tff_type: tff.Type, prefix: str) -> dict[str, tf.TensorSpec]:
-    """The tensors of a checkpoint that holds a value of this type."""
+    """Returns the tensors of a checkpoint that holds a value of this type."""
     specs = {}
     for name, leaf in leaves(tff_type, prefix):
         if not isinstance(leaf, tff.TensorType):

@@ -6,7 +6,7 @@ from typing import Any
 from fedbeam.clients.protocol import check_name
 from fedbeam.compiler import compile_next
 from fedbeam.compiler.checks import check_next
-from fedbeam.compiler.client_data import Selectors, as_preprocessing, example_selectors
+from fedbeam.compiler.client import Selectors, as_preprocessing, example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.errors import CallError, ComputationError, PlanError
 from fedbeam.protos import Plan
@@ -18,6 +18,9 @@ class FederatedComputation(tff.Computation):
     Args:
         name: Names the devices' task, and the computation's run.
         preprocess: Turns a dataset of serialized examples into the computation's client data.
+
+    Raises:
+        ComputationError: The computation cannot be a round.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class FederatedComputation(tff.Computation):
         return hash((self.wrapped_computation, self.name))
 
     def arguments(self, given: Any) -> tuple[Any, Any]:
-        """The state and the selection of clients, whether given by position or by name."""
+        """Returns the state and the selection of clients, given by position or by name."""
         names = [name for name, _ in tff.structure.iter_elements(self.type_signature.parameter)]
         try:
             fields = tff.structure.to_elements(tff.structure.from_container(given))
@@ -77,7 +80,7 @@ class FederatedComputation(tff.Computation):
         )
 
     def plan(self, selectors: Selectors) -> Plan:
-        """Compiled once for each choice of selectors."""
+        """Returns the plan, which is compiled once for each choice of selectors."""
         chosen = example_selectors(self.data_type, selectors)
         key = tuple(selector.SerializeToString(deterministic=True) for selector in chosen)
         if key not in self._plans:

@@ -10,18 +10,18 @@ from typing import Any, Self
 from fedbeam import checkpoints
 from fedbeam.clients.addresses import File
 from fedbeam.compat.tensorflow import make_tracked_containers_traceable
-from fedbeam.compiler.client_data import example_selectors
+from fedbeam.compiler.client import example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import to_tensors
-from fedbeam.errors import CallError, ClosedError, UsageError
+from fedbeam.errors import CallError, UsageError
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.simulate import simulate
 from fedbeam.program import references
 from fedbeam.program.computation import FederatedComputation
 from fedbeam.program.data_sources import Selection
-from fedbeam.program.runs import Runs, start_from
-from fedbeam.program.worker import CLOSED, Worker
+from fedbeam.program.runs import ComputationRuns, start_from
+from fedbeam.program.worker import Worker
 from fedbeam.runs import paths
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
@@ -35,12 +35,16 @@ class FederatedContext(tff.program.FederatedContext):
     """Serves a population's devices until it is closed. Within `with`, it is TFF's context.
 
     Args:
-        base_context: Runs the computations that are no FederatedComputation.
+        base_context: ComputationRuns the computations that are no FederatedComputation.
         run: The folder of the computations' runs. By default a temporary one.
         options: Beam's options for the rounds.
         clear_secure_sums: Lets clients send the inputs of secure sums in the clear.
 
     The other arguments are those of `fedbeam serve`.
+
+    Raises:
+        UsageError: A name, an option or an argument of the server is wrong.
+        ListenError: The server cannot take its address.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class FederatedContext(tff.program.FederatedContext):
         with contextlib.ExitStack() as resources:
             if run is None:
                 run = resources.enter_context(tempfile.TemporaryDirectory(prefix="fedbeam-"))
-            self._runs = Runs(open_folder(run, storage_options), clear_secure_sums)
+            self._runs = ComputationRuns(open_folder(run, storage_options), clear_secure_sums)
             self._server = resources.enter_context(server)
             self._worker = resources.enter_context(contextlib.closing(Worker()))
             self._resources = resources.pop_all()
@@ -107,7 +111,9 @@ class FederatedContext(tff.program.FederatedContext):
             )
         example_selectors(comp.data_type, selection.source.selectors)
         get_state = references.capture(state, self._worker.wait)
-        savepoint = self._worker.submit(functools.partial(self._round, comp, get_state, selection))
+        savepoint = self._worker.submit(
+            functools.partial(self._next_savepoint, comp, get_state, selection)
+        )
         return references.lazy_result(savepoint, comp.type_signature)
 
     def _delegate(self, computation: tff.Computation, argument: Any) -> Any:
@@ -120,19 +126,20 @@ class FederatedContext(tff.program.FederatedContext):
             argument = references.wait_for_rounds(argument)
         return self._base.invoke(computation, argument)
 
-    def _round(
+    def _next_savepoint(
         self, computation: FederatedComputation, get_state: Callable[[], Any], selection: Selection
     ) -> checkpoints.Tensors:
         state = to_tensors(get_state(), computation.state_type)
         run = self._runs.open(computation.name, computation.plan(selection.source.selectors), state)
         start_from(run, state, simulated=selection.source.data is not None)
-        while (result := self._gather(run, computation.name, selection)) is None:
-            if self._worker.stop.is_set():
-                raise ClosedError(CLOSED)
-        return checkpoints.decode(run.read_output(result.commit, paths.SAVEPOINT))
+        while True:
+            result = self._run_round(run, computation.name, selection)
+            if result is not None:
+                return checkpoints.decode(run.read_output(result.commit, paths.SAVEPOINT))
+            self._worker.require_open()
 
-    def _gather(self, run: Run, task: str, selection: Selection) -> RoundResult | None:
-        """`None` if stopped, or if all it did was to finish a simulation that had been killed."""
+    def _run_round(self, run: Run, task: str, selection: Selection) -> RoundResult | None:
+        """Returns the result, or `None` if stopped or if it only finished a killed simulation."""
         source, clients = selection.source, selection.clients
         if source.data is None:
             watcher = ServingWatcher(self._server, task, run, clients, options=self._options)

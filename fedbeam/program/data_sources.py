@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from fedbeam.clients.protocol import check_name
-from fedbeam.compiler.client_data import EXAMPLES, Selectors, example_selectors
+from fedbeam.compiler.client import EXAMPLES, Selectors, example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.errors import UsageError
 from fedbeam.protos import ExampleSelector
@@ -16,8 +16,8 @@ from fedbeam.storage import Location, open_folder
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """Has a `population` of devices, or the folder `data` of simulated ones."""
+class SourceSpec:
+    """Where the clients are: a `population` of devices, or the folder `data` of simulated ones."""
 
     selectors: Selectors
     population: str | None = None
@@ -31,15 +31,15 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """Stands for the clients' data in a call. The data itself never reaches the program."""
+    """A number of clients, which stands for their data in a call. The program never sees that."""
 
-    source: Source
+    source: SourceSpec
     clients: int
 
 
 @dataclasses.dataclass
 class SourceIterator(tff.program.FederatedDataSourceIterator):
-    source: Source
+    source: SourceSpec
 
     @property
     def federated_type(self) -> tff.FederatedType:
@@ -57,11 +57,11 @@ class SourceIterator(tff.program.FederatedDataSourceIterator):
     @classmethod
     def from_bytes(cls, buffer: bytes) -> Self:
         fields = json.loads(buffer)
-        return cls(Source(**{**fields, "selectors": _map(_from_hex, fields["selectors"])}))
+        return cls(SourceSpec(**{**fields, "selectors": _map(_from_hex, fields["selectors"])}))
 
 
 class _DataSource(tff.program.FederatedDataSource):
-    _source: Source
+    _source: SourceSpec
 
     @property
     def federated_type(self) -> tff.FederatedType:
@@ -79,7 +79,7 @@ class FederatedDataSource(_DataSource):
         self.example_selector = example_selector
         if example_selector is None:
             raise UsageError("The example selector is None. Give an ExampleSelector.")
-        self._source = Source(_map(_selector, example_selector), population=population_name)
+        self._source = SourceSpec(_map(_selector, example_selector), population=population_name)
 
 
 class SimulatedDataSource(_DataSource):
@@ -99,7 +99,7 @@ class SimulatedDataSource(_DataSource):
                 "with one <client>.tfrecord for each client."
             )
         url = data if isinstance(data, str) and "://" in data else open_folder(data).url
-        self._source = Source(_map(_selector, example_selector), data=url, seed=seed)
+        self._source = SourceSpec(_map(_selector, example_selector), data=url, seed=seed)
 
 
 def _map(function: Any, selectors: Selectors) -> Any:

@@ -41,7 +41,7 @@ class RoundValue(tff.program.MaterializableValueReference):
 
 
 def lazy_result(savepoint: Savepoint, signature: tff.FunctionType) -> Any:
-    """The state and the metrics, in the containers that the computation returns them in."""
+    """Returns references to the state and metrics, in the computation's own containers."""
     result_type = unplaced(signature.result)
     holders = {STATE: savepoint, METRICS: _metrics_of(savepoint)}
     flat = [
@@ -81,11 +81,12 @@ def capture(value: Any, wait: Callable[[concurrent.futures.Future], Any]) -> Cal
 
 
 def _metrics_of(savepoint: Savepoint) -> Savepoint:
-    """A copy, so that a program which keeps each round's metrics does not keep each model too."""
+    """Returns a copy of the metrics, so that keeping them does not keep the model too."""
     metrics: Savepoint = concurrent.futures.Future()
 
     def settle(done: Savepoint) -> None:
-        if (error := done.exception()) is not None:
+        error = done.exception()
+        if error is not None:
             metrics.set_exception(error)
         else:
             tensors = done.result().items()
@@ -106,7 +107,7 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _without_structs(value: Any) -> Any:
-    """TFF's release managers do not look inside its own Struct."""
+    """Returns the value without TFF's Structs, which its release managers do not look inside."""
     if isinstance(value, _Struct):
         fields = [(n, _without_structs(v)) for n, v in tff.structure.iter_elements(value)]
         named = fields and all(name for name, _ in fields)

@@ -1,37 +1,55 @@
 """Keeps one run for each of a program's computations."""
 
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
+import tensorflow as tf
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
-from fedbeam.errors import PlanError, RunError
-from fedbeam.program.fingerprint import fingerprint
+from fedbeam.engine.graphs.graph import node_name
+from fedbeam.engine.plans import open_plan
+from fedbeam.errors import RunError
 from fedbeam.protos import Plan
 from fedbeam.runs import commits, paths
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
 from fedbeam.serving.open_round import is_from_device
-from fedbeam.steps.init import import_savepoint, init_run
+from fedbeam.steps.init import import_savepoint, init_run, refuse_secure_sums
 from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Folder
 
+_GRAPHS = (
+    "client_graph_bytes",
+    "server_graph_bytes",
+    "server_graph_prepare_bytes",
+    "server_graph_result_bytes",
+)
+# These hold names or drawn seeds.
+_UNSTABLE_ATTRIBUTES = ("seed", "seed2", "shared_name", "container", "debug_name", "metadata")
 
-class Runs:
+
+class ComputationRuns:
+    """A folder of runs, each named after its computation."""
+
     def __init__(self, folder: Folder, clear_secure_sums: bool) -> None:
         self._folder, self._clear_secure_sums = folder, clear_secure_sums
         self._opened: dict[str, tuple[Plan, Run]] = {}
 
     def open(self, name: str, plan: Plan, state: Tensors) -> Run:
-        """Starts the run from `state`, unless an earlier call or process has started it."""
+        """Returns a computation's run, which it starts from `state` if there is none yet."""
         known_plan, run = self._opened.get(name, (None, None))
         if run is not None and known_plan is plan:
             return run
         if not self._clear_secure_sums:
-            _refuse_secure_sums(name, plan)
+            opened = open_plan(plan.SerializeToString(), name=name)
+            refuse_secure_sums(opened, "give the context clear_secure_sums=True")
         folder = self._folder / name
         if folder.exists(paths.RUN):
             run = Run.open(folder)
-            if fingerprint(load_plan(run).message) != fingerprint(plan):
+            if _fingerprint(load_plan(run).message) != _fingerprint(plan):
                 raise RunError(
                     f"{run} was started with another computation or other example selectors, and "
                     "a run has one plan. Give this computation another name, or use another run."
@@ -56,29 +74,52 @@ def start_from(run: Run, state: Tensors, *, simulated: bool) -> None:
     An import sets all uploads aside.
     """
     round = commits.open_round(run)
-    start, uploads = run.inputs(round), paths.uploads(round)
-    found, stale = set(list_uploads(run.folder / uploads)), set(start.stale)
+    inputs, uploads = run.inputs(round), run.uploads(round)
+    found, stale = set(list_uploads(uploads)), set(inputs.stale)
     not_from_devices = {path for path in found if not is_from_device(path)}
     unwanted = found | stale if simulated else not_from_devices - stale
-    current = checkpoints.decode(run.read(start.files[paths.SAVEPOINT]))
+    current = checkpoints.decode(run.read(inputs.files[paths.SAVEPOINT]))
     if not unwanted and all(n in current and _same(t, current[n]) for n, t in state.items()):
         return
     if simulated:  # A simulated client keeps its name, so its old upload would stand in its way.
-        run.folder.delete(uploads, not_from_devices)
+        uploads.delete("", not_from_devices)
     import_savepoint(run, checkpoints.encode(state))
 
 
-def _refuse_secure_sums(name: str, plan: Plan) -> None:
-    if plan.phase[0].client_phase.tensorflow_spec.output_tensor_specs:
-        raise PlanError(
-            f"{name} promises its clients a secure sum, but fedbeam would see each input in the "
-            "clear. If the clients allow that, as simulated ones do, give the context "
-            "clear_secure_sums=True."
-        )
-
-
 def _same(one: np.ndarray, other: np.ndarray) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
+    """Whether two arrays are equal bit for bit, so that a NaN equals itself."""
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
     return np.array_equal(one, other) if one.dtype.hasobject else one.tobytes() == other.tobytes()
+
+
+def _fingerprint(plan: Plan) -> collections.Counter:
+    """Returns a count of each operation, with its attributes and those of its inputs.
+
+    It tells whether two plans came from one computation, as their bytes cannot: Keras draws new
+    seeds each time it builds a model, and a graph's names depend on what was traced before.
+    """
+    parts: collections.Counter = collections.Counter()
+    for field in _GRAPHS:
+        graph = tf.compat.v1.GraphDef.FromString(getattr(plan, field).value)
+        for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
+            parts.update((field, step) for step in _steps(nodes))
+    aggregations = plan.phase[0].server_phase_v2.aggregations
+    parts.update(each.SerializeToString(deterministic=True) for each in aggregations)
+    return parts
+
+
+def _steps(nodes: Sequence[Any]) -> Iterator[tuple]:
+    described = {node.name: hash((node.op, *_attributes(node))) for node in nodes}
+    for node in nodes:
+        inputs = (node_name(edge) for edge in node.input if not edge.startswith("^"))
+        yield described[node.name], *map(described.get, inputs)
+
+
+def _attributes(node: Any) -> Iterator[tuple[str, bytes]]:
+    if node.op == "Const" and node.name.endswith("StatelessRandomGetKeyCounter/seed"):
+        return
+    for name, value in sorted(node.attr.items()):
+        names_function = value.HasField("func") or value.list.func
+        if not (name.startswith("_") or name in _UNSTABLE_ATTRIBUTES or names_function):
+            yield name, value.SerializeToString(deterministic=True)

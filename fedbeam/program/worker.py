@@ -9,8 +9,8 @@ from typing import Any
 
 from fedbeam.errors import ClosedError, RoundError
 
-_GLANCE_SECONDS = 0.1
-CLOSED = (
+_POLL_SECONDS = 0.1
+_CLOSED = (
     "The FederatedContext was closed before this round was done. "
     "Call computations, and await their results, within its `with` block."
 )
@@ -21,7 +21,7 @@ _CANCELLED = (
 
 
 class Worker:
-    """Not an Executor, which would keep Python from exiting while a round waits for devices."""
+    """A daemon thread of jobs. An Executor would keep Python alive while a round waits."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
@@ -29,18 +29,20 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name="fedbeam-rounds", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Callable[[], Any]) -> concurrent.futures.Future:
+    def require_open(self) -> None:
         if self.stop.is_set():
-            raise ClosedError(CLOSED)
+            raise ClosedError(_CLOSED)
+
+    def submit(self, job: Callable[[], Any]) -> concurrent.futures.Future:
+        self.require_open()
         future: concurrent.futures.Future = concurrent.futures.Future()
         self._jobs.put((job, future))
         return future
 
     def wait(self, future: concurrent.futures.Future) -> Any:
-        """For a job that needs a result from elsewhere, which may never come."""
-        while not concurrent.futures.wait([future], _GLANCE_SECONDS).done:
-            if self.stop.is_set():
-                raise ClosedError(CLOSED)
+        """Returns a result from elsewhere, or raises if the worker is closed before it comes."""
+        while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+            self.require_open()
         return future.result()
 
     def close(self) -> None:
@@ -51,8 +53,7 @@ class Worker:
     def _work(self) -> None:
         for job, future in iter(self._jobs.get, None):
             try:
-                if self.stop.is_set():
-                    raise ClosedError(CLOSED)
+                self.require_open()
                 future.set_result(job())
             except (asyncio.CancelledError, concurrent.futures.CancelledError):
                 # Passed on as it is, it would look as if whoever awaits the round was cancelled.

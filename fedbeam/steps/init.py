@@ -49,12 +49,8 @@ def init_run(
     opened = read_plan(plan, phase, storage_options)
     commits.require_free(folder, opened.data)
     report = check_plan(opened)
-    if report.secure_sums and not clear_secure_sums:
-        raise PlanError(
-            f"{opened.name} promises its clients a secure sum of {next(iter(report.secure_sums))}, "
-            "but fedbeam would see each input in the clear. If the clients allow that, as "
-            "simulated ones do, pass --clear-secure-sums."
-        )
+    if not clear_secure_sums:
+        refuse_secure_sums(opened, "pass --clear-secure-sums")
     if checkpoint is None and opened.state:
         raise UsageError(
             f"{opened.name} has server state, such as {next(iter(opened.state))}. "
@@ -94,6 +90,17 @@ def import_savepoint(run: Run, savepoint: bytes) -> RoundInputs:
     """Makes the open round start from this savepoint. Uploads that it already has are excluded."""
     files = _prepare(load_plan(run), savepoint, "The imported state")
     return commits.import_inputs(run, files)
+
+
+def refuse_secure_sums(plan: Plan, remedy: str) -> None:
+    """Raises a PlanError if the plan has a secure sum. `remedy` says how to allow it."""
+    for each in plan.aggregation.accumulators:
+        if each.secure:
+            raise PlanError(
+                f"{plan.name} promises its clients a secure sum of {each.source.name}, but "
+                "fedbeam would see each input in the clear. If the clients allow that, as "
+                f"simulated ones do, {remedy}."
+            )
 
 
 def _prepare(plan: Plan, savepoint: bytes, name: str) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_privacy
 
 from fedbeam.compiler.federated import tff
-from fedbeam.compiler.initial_state import initial_tensors
+from fedbeam.compiler.process import initial_tensors
 from tests.compiler import learning
 from tests.compiler.counting import Fields, local
 

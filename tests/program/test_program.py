@@ -263,7 +263,7 @@ def test_no_run_adds_a_secure_sum_in_the_clear_unless_allowed(tmp_path, both):
         value(COUNT(0, both))
 
     assert not (tmp_path / "secret").exists()  # Or `fedbeam serve` would take it.
-    assert not Run.open(tmp_path / "count").info.settings.clear_secure_sums
+    assert not Run.open(tmp_path / "count").config().settings.clear_secure_sums
     with program.FederatedContext(POPULATION, run=tmp_path, clear_secure_sums=True):
         assert value(call(0, both)) == (0, 15)
 

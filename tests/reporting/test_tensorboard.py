@@ -6,7 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedbeam
-from fedbeam.cli.tensorboard import with_tensorboard
+from fedbeam.cli.long_running import with_tensorboard
 from fedbeam.reporting.tensorboard import EventFiles
 from fedbeam.storage import open_folder
 from tests.reporting.histories import LOSS, committed_metrics, extend

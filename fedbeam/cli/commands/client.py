@@ -10,8 +10,8 @@ import os
 import re
 
 from fedbeam.cli import arguments as shared
+from fedbeam.cli.long_running import stop_on_signal
 from fedbeam.cli.printing import note, say
-from fedbeam.cli.signals import stop_on_signal
 from fedbeam.errors import UsageError
 
 EXAMPLE = (

@@ -42,18 +42,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fedbeam.compiler import compile_plan
-    from fedbeam.compiler.plans import CHECKPOINT_FILE, PLAN_FILE
-    from fedbeam.compiler.user_code import load
+    from fedbeam.cli.loading import load
+    from fedbeam.compiler.federated import temporary_runtime
+    from fedbeam.compiler.plans import CHECKPOINT_FILE, PLAN_FILE, compile_plan
     from fedbeam.storage import open_folder
 
     logging.getLogger("fedbeam.compiler").addHandler(logging.StreamHandler())
     folder = open_folder(arguments.out, arguments.storage_options)
+    with temporary_runtime():  # A module may call computations as it is imported.
+        source = load(arguments.source)
+        preprocess = load(arguments.preprocess) if arguments.preprocess else None
     plan, _ = compile_plan(
-        load(arguments.source),
+        source,
         out=folder,
         phase=arguments.phase,
-        preprocess=load(arguments.preprocess) if arguments.preprocess else None,
+        preprocess=preprocess,
         selectors=arguments.selector,
         tflite=not arguments.no_tflite,
     )

@@ -10,7 +10,7 @@ import dataclasses
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import note, progress_bar, say, say_json
-from fedbeam.cli.run_views import evaluation_lines
+from fedbeam.cli.views import evaluation_lines
 
 EXAMPLE = (
     "fedbeam evaluate runs/digits --plan build/eval/plan.pb --data data/held-out --rounds 0-30"

@@ -8,8 +8,8 @@ import argparse
 
 import fedbeam
 from fedbeam.cli import arguments as shared
+from fedbeam.cli.long_running import add_tensorboard, write_tensorboard
 from fedbeam.cli.printing import counted, say
-from fedbeam.cli.tensorboard import add_tensorboard, write_tensorboard
 from fedbeam.errors import UsageError
 
 EXAMPLE = "fedbeam export runs/digits --round 30 --out digits.safetensors"

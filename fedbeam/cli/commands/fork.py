@@ -9,7 +9,7 @@ import argparse
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import progress_bar, say
-from fedbeam.cli.summaries import say_round
+from fedbeam.cli.views import say_round
 
 EXAMPLE = "fedbeam fork runs/digits runs/digits-clean --round 7 --exclude client-13"
 

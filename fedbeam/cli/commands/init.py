@@ -5,7 +5,7 @@ import argparse
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import say, table
-from fedbeam.cli.summaries import file_rows
+from fedbeam.cli.views import file_rows
 
 EXAMPLE = "fedbeam init runs/digits --plan plan.pb --checkpoint initial.ckpt --min-clients 10"
 

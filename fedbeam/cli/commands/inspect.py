@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         lines = _inspection_lines(file, found)
         rejected = found.acceptance is not None and not found.acceptance.accepted
     if arguments.json:
-        say_json(_strict(dataclasses.asdict(found)))
+        say_json(_without_non_finite(dataclasses.asdict(found)))
     else:
         say(*lines)
     return int(rejected)
@@ -53,7 +53,8 @@ def _inspection_lines(file: str, found: "Inspection") -> Iterator[str]:
     yield f"{file}: {counted(len(found.tensors), 'tensor')}, {byte_size(found.bytes)}"
     rows = [(each.name, each.dtype, list(each.shape), _values(each)) for each in found.tensors]
     yield from table(rows, indent="  ")
-    if (verdict := found.acceptance) is None:
+    verdict = found.acceptance
+    if verdict is None:
         return
     if not verdict.accepted:
         yield f"The plan would reject this {verdict.role}: {verdict.reason}."
@@ -82,8 +83,8 @@ def _comparison_lines(found: "Comparison") -> Iterator[str]:
     yield from table(((each.name, each.description) for each in found.differences), indent="  ")
 
 
-def _strict(found: dict) -> dict:
-    """JSON has no number for a difference from NaN or infinity."""
+def _without_non_finite(found: dict) -> dict:
+    """Returns the result with null for a NaN or infinite difference, which JSON cannot hold."""
     for difference in found.get("differences", ()):
         if not math.isfinite(difference["largest"] or 0):
             difference["largest"] = None

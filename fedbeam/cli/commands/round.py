@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import counted, progress_bar, say, say_json, table
-from fedbeam.cli.summaries import round_json, say_round
+from fedbeam.cli.views import round_json, say_round
 
 if TYPE_CHECKING:
     from fedbeam.pipelines.round import SubmittedRound

@@ -11,10 +11,9 @@ import resource
 
 import fedbeam
 from fedbeam.cli import arguments as shared
+from fedbeam.cli.long_running import add_tensorboard, stop_on_signal, with_tensorboard
 from fedbeam.cli.printing import note, say
-from fedbeam.cli.signals import stop_on_signal
-from fedbeam.cli.summaries import say_round
-from fedbeam.cli.tensorboard import add_tensorboard, with_tensorboard
+from fedbeam.cli.views import say_round
 
 EXAMPLE = "fedbeam serve runs/digits --population demo/digits --goal 20 --port 8080"
 

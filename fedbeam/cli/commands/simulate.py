@@ -9,9 +9,9 @@ import argparse
 
 import fedbeam
 from fedbeam.cli import arguments as shared
+from fedbeam.cli.long_running import add_tensorboard, with_tensorboard
 from fedbeam.cli.printing import note, progress_bar
-from fedbeam.cli.summaries import say_round
-from fedbeam.cli.tensorboard import add_tensorboard, with_tensorboard
+from fedbeam.cli.views import say_round
 
 EXAMPLE = "fedbeam simulate runs/digits --data data/digits --clients 20 --rounds 30"
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import fedbeam
 from fedbeam.cli import arguments as shared
-from fedbeam.cli import round_views, run_views
-from fedbeam.cli.printing import say, say_json
-from fedbeam.cli.spreadsheets import say_csv
+from fedbeam.cli import views
+from fedbeam.cli.printing import say, say_csv, say_json
 from fedbeam.errors import UsageError
 
 EXAMPLE = "fedbeam status runs/digits\n  fedbeam status runs/digits --round 7 --outliers"
@@ -47,9 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
         _show(
             arguments,
             find_outliers(location, arguments.round, storage_options=options),
-            lambda found: round_views.outlier_lines(found, location),
+            lambda found: views.outlier_lines(found, location),
             dataclasses.asdict,
-            round_views.outlier_rows,
+            views.outlier_rows,
         )
     elif arguments.round is not None:
         from fedbeam.reporting.status import round_uploads
@@ -57,17 +56,17 @@ def run(arguments: argparse.Namespace) -> None:
         _show(
             arguments,
             round_uploads(location, arguments.round, storage_options=options),
-            round_views.upload_lines,
-            round_views.uploads_json,
-            round_views.upload_rows,
+            views.upload_lines,
+            views.uploads_json,
+            views.upload_rows,
         )
     else:
         _show(
             arguments,
             fedbeam.status(location, all=arguments.all or arguments.csv, storage_options=options),
-            run_views.status_lines,
-            run_views.status_json,
-            run_views.history_rows,
+            views.status_lines,
+            views.status_json,
+            views.history_rows,
         )
 
 

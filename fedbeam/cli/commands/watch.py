@@ -8,10 +8,9 @@ import argparse
 
 import fedbeam
 from fedbeam.cli import arguments as shared
+from fedbeam.cli.long_running import add_tensorboard, stop_on_signal, with_tensorboard
 from fedbeam.cli.printing import note
-from fedbeam.cli.signals import stop_on_signal
-from fedbeam.cli.summaries import say_round
-from fedbeam.cli.tensorboard import add_tensorboard, with_tensorboard
+from fedbeam.cli.views import say_round
 
 EXAMPLE = "fedbeam watch gs://bucket/digits --goal 500 --deadline 10m"
 

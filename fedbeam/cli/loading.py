@@ -1,55 +1,25 @@
-"""Loads and runs the user's Python code."""
+"""Loads the Python objects that a command line names. This changes `sys.path`."""
 
-import contextlib
 import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import sys
-import sysconfig
-import textwrap
-import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedbeam.compiler.federated import temporary_runtime
-from fedbeam.errors import FedbeamError, PlanError, UsageError
-
-_LIBRARIES = (
-    "<",
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
-    str(Path(__file__).parent),
-)
-
-
-def summary(error: BaseException) -> str:
-    """The error on one line of bounded length."""
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 600).rstrip(".:")
-
-
-@contextlib.contextmanager
-def user_code(what: str) -> Iterator[None]:
-    """Reports a failure by the user's own last line, and leaves no TFF worker running."""
-    failure = None
-    with temporary_runtime():
-        try:
-            yield
-        except FedbeamError:
-            raise
-        except (Exception, SystemExit) as error:  # A script's exit would pass for success.
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-            place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-            failure = f"{what} failed{place}: {summary(error)}. Mend that code."
-    if failure:
-        raise PlanError(failure)
+from fedbeam.errors import UsageError
+from fedbeam.user_code import running_user_code
 
 
 def load(reference: str) -> Any:
-    """The object named by `package.module:NAME` or `path/file.py:NAME`."""
+    """Returns the object named by `package.module:NAME` or `path/file.py:NAME`.
+
+    Raises:
+        UsageError: There is no such module, file or name.
+        FedbeamError: The module failed as it was imported.
+    """
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise UsageError(f"{reference!r} names no object. Write MODULE:NAME or file.py:NAME.")
@@ -68,7 +38,7 @@ def _import(location: str) -> ModuleType:
     _search_first(Path.cwd())
     if location.lower().endswith(".py") or "/" in location:
         return _import_file(Path(location).expanduser().resolve())
-    with user_code(f"Importing {location}"):
+    with running_user_code(f"Importing {location}"):
         try:
             return importlib.import_module(location)
         except ModuleNotFoundError as error:
@@ -90,7 +60,7 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
     spec.has_location = True
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with user_code(f"Importing {path.name}"):
+    with running_user_code(f"Importing {path.name}"):
         loader.exec_module(module)
     return module
 

@@ -1,7 +1,10 @@
-"""`--tensorboard DIR`, for the commands that run rounds."""
+"""What the commands that run many rounds share: `--tensorboard`, and a clean stop."""
 
 import argparse
-from collections.abc import Callable
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from fedbeam.cli.printing import note
@@ -12,6 +15,9 @@ if TYPE_CHECKING:
     from fedbeam.runs.history import RoundResult
 
 OnRound = Callable[["RoundResult"], None]
+
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_tensorboard(parser: argparse.ArgumentParser) -> None:
@@ -44,3 +50,22 @@ def with_tensorboard(arguments: argparse.Namespace, on_round: OnRound) -> OnRoun
         on_round(result)
 
     return update_then_report
+
+
+@contextlib.contextmanager
+def stop_on_signal() -> Iterator[threading.Event]:
+    """Yields an event that SIGINT or SIGTERM sets. A second signal ends the process, safely."""
+    stop = threading.Event()
+
+    def handle(*_: object) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        # The interrupted thread may hold the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    before = {number: signal.signal(number, handle) for number in _SIGNALS}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,12 +1,17 @@
-"""What clients feed a computation: datasets of serialized examples, with one selector each."""
+"""The clients' side of a plan: their datasets of serialized examples, and their graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
-from fedbeam.compiler.checks import refusing
+from fedbeam.compiler import graphs
+from fedbeam.compiler.checks import no_aggregation_error, refusing
 from fedbeam.compiler.federated import tff
+from fedbeam.compiler.graphs import inline, tensor_message
 from fedbeam.compiler.values import leaves, unplaced
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
@@ -18,10 +23,29 @@ EXAMPLES = tff.SequenceType(np.str_)
 _ROOT = "data"
 
 
+_EXTERNAL_DATASET = """
+    name: 'ExternalDataset'
+    input_arg { name: 'token' type: DT_STRING }
+    input_arg { name: 'selector' type: DT_STRING }
+    output_arg { name: 'handle' type: DT_VARIANT }
+    is_stateful: true
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientWork:
+    """A TensorFlow computation from (datasets, client init) to the update, with their names."""
+
+    computation: tff.Computation
+    client_init: Mapping[str, tf.TensorSpec]
+    update: Mapping[str, tf.TensorSpec]
+    secure: Collection[str]
+
+
 def as_preprocessing(
     preprocess: tff.Computation | Callable[..., Any], data_type: tff.Type
 ) -> tff.Computation:
-    """Checks, and if need be traces, the step from serialized examples to next's client data."""
+    """Returns the step from serialized examples to next's client data, checked and traced."""
     data_type = unplaced(data_type)
     if not isinstance(preprocess, tff.Computation):
         function = preprocess
@@ -38,7 +62,7 @@ def as_preprocessing(
 
 
 def example_selectors(data_type: tff.Type, selectors: Selectors) -> list[plan_pb2.ExampleSelector]:
-    """One selector for each dataset, in TFF's order. By default each is named after its field."""
+    """Returns a selector for each dataset, in TFF's order, by default named after its field."""
     datasets = dict(leaves(data_type, _ROOT))
     for name, dataset in datasets.items():
         if not EXAMPLES.is_equivalent_to(dataset):
@@ -91,3 +115,52 @@ def _as_selector(selector: Any) -> plan_pb2.ExampleSelector:
         f"{selector!r} is no example selector. Give a collection URI, such as app:/examples, "
         "or an ExampleSelector."
     )
+
+
+def add_client(
+    plan: plan_pb2.Plan, work: ClientWork, selectors: Sequence[plan_pb2.ExampleSelector]
+) -> None:
+    """Adds the client phase and its graph to the plan."""
+    if not work.update:
+        raise no_aggregation_error()
+    phase = plan.phase[0].client_phase
+    spec, router = phase.tensorflow_spec, phase.federated_compute
+    with tf.Graph().as_default() as graph:
+        token = graphs.string_input("data_token")
+        spec.dataset_token_tensor_name = token.name
+        arguments = [_dataset(token, selector, index) for index, selector in enumerate(selectors)]
+        if work.client_init:
+            path = graphs.string_input("input_filepath")
+            spec.input_tensor_specs.append(tensor_message(path))
+            router.input_filepath_tensor_name = path.name
+            arguments += graphs.restore(path, work.client_init)
+        results = inline(work.computation, arguments, "work", token)
+        update = dict(zip(work.update, results, strict=True))
+        for name in work.secure:
+            tensor = graphs.output(update.pop(name), name)
+            spec.output_tensor_specs.append(tensor_message(tensor, work.update[name].shape))
+            router.aggregations[tensor.name].secure_aggregation.SetInParent()
+        if update:
+            path = graphs.string_input("output_filepath")
+            spec.input_tensor_specs.append(tensor_message(path))
+            router.output_filepath_tensor_name = path.name
+            spec.target_node_names.extend(graphs.save(path, update, "save_client_update_tensors"))
+    plan.client_graph_bytes.CopyFrom(graphs.packed_for(graph, spec))
+
+
+def _dataset(token: tf.Tensor, selector: plan_pb2.ExampleSelector, index: int) -> tf.Tensor:
+    _register_external_dataset()
+    with tf.name_scope(f"data_{index}"):
+        serialized = tf.constant(selector.SerializeToString(), name="selector")
+        operation = token.graph.create_op("ExternalDataset", [token, serialized], [tf.variant])
+    return operation.outputs[0]
+
+
+@functools.cache
+def _register_external_dataset() -> None:
+    """Registers the op's definition, which building a graph needs. Only devices have its kernel."""
+    from tensorflow.lite.python.convert import register_custom_opdefs
+    from tensorflow.python.framework import op_def_registry
+
+    if op_def_registry.get("ExternalDataset") is None:
+        register_custom_opdefs([_EXTERNAL_DATASET])

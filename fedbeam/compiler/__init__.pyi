@@ -1,0 +1,2 @@
+from .plans import compile_next as compile_next
+from .plans import compile_plan as compile_plan

@@ -1,0 +1,170 @@
+"""Builds a plan's TensorFlow graphs: their files and outputs, and the computations within."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import any_pb2
+
+from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
+from fedbeam.compiler.plan_parts import make_tensor_spec_from_tensor
+from fedbeam.engine.graphs.graph import Graph, node_name
+from fedbeam.protos import plan_pb2, tensors_pb2
+
+
+def string_input(name: str) -> tf.Tensor:
+    return tf.compat.v1.placeholder(tf.string, (), name)
+
+
+def restore(path: tf.Tensor, specs: Mapping[str, tf.TensorSpec]) -> list[tf.Tensor]:
+    if not specs:
+        return []
+    tensors = tf.raw_ops.RestoreV2(
+        prefix=path,
+        tensor_names=list(specs),
+        shape_and_slices=[""] * len(specs),
+        dtypes=[spec.dtype for spec in specs.values()],
+        name="restore",
+    )
+    pairs = zip(tensors, specs.values(), strict=True)
+    return [tf.ensure_shape(tensor, spec.shape) for tensor, spec in pairs]
+
+
+def save(path: tf.Tensor, tensors: Mapping[str, tf.Tensor], name: str) -> list[str]:
+    """Returns the targets that write the file: none if there is nothing to write."""
+    if not tensors:
+        return []
+    operation = tf.raw_ops.SaveSlices(
+        filename=path,
+        tensor_names=list(tensors),
+        shapes_and_slices=[""] * len(tensors),
+        data=list(tensors.values()),
+        name=name,
+    )
+    return [operation.name]
+
+
+def output(tensor: tf.Tensor, name: str) -> tf.Tensor:
+    # The closing slash stops TensorFlow from numbering names that differ only in letter case.
+    return tf.identity(tensor, name=f"{name}/")
+
+
+def spec_message(spec: tf.TensorSpec, name: str | None = None) -> tensors_pb2.TensorSpecProto:
+    """Returns the spec as a plan holds it, under its own name or another."""
+    return tensors_pb2.TensorSpecProto(
+        name=name or spec.name,
+        dtype=spec.dtype.as_datatype_enum,
+        shape=tensors_pb2.TensorShapeProto.FromString(spec.shape.as_proto().SerializeToString()),
+    )
+
+
+def tensor_message(tensor: tf.Tensor, shape_hint: Any = None) -> tensors_pb2.TensorSpecProto:
+    return spec_message(make_tensor_spec_from_tensor(tensor, shape_hint))
+
+
+def packed(graph: tf.compat.v1.GraphDef) -> any_pb2.Any:
+    message = any_pb2.Any()
+    message.Pack(graph, deterministic=True)
+    return message
+
+
+def packed_for(graph: tf.Graph, spec: plan_pb2.TensorflowSpec) -> any_pb2.Any:
+    """Returns the part of the graph that the spec's call needs."""
+    tensors = [tensor.name for tensor in [*spec.input_tensor_specs, *spec.output_tensor_specs]]
+    needed = [spec.dataset_token_tensor_name, *tensors, *spec.target_node_names]
+    return packed(
+        tf.compat.v1.graph_util.extract_sub_graph(
+            graph.as_graph_def(), [node_name(name) for name in needed if name]
+        )
+    )
+
+
+def as_local(computation: tff.Computation) -> tff.Computation:
+    """Compiles a computation whose values all lie at one placement into one TensorFlow graph."""
+    block = tff.backends.mapreduce.consolidate_and_extract_local_processing(
+        computation.to_building_block(), WITHOUT_GRAPPLER
+    )
+    return tff.framework.ConcreteComputation.from_building_block(block)
+
+
+def inline(
+    computation: tff.Computation,
+    arguments: Iterable[tf.Tensor],
+    name: str,
+    token: tf.Tensor | None = None,
+) -> list[tf.Tensor]:
+    """Copies a computation into the graph being built. Its arguments and results are flat."""
+    body = tff.framework.serialize_computation(computation).tensorflow
+    graph = tf.compat.v1.GraphDef.FromString(body.graph_def.value)
+    inputs = dict(zip(_bound_names(body.parameter), arguments, strict=True))
+    if body.session_token_tensor_name:
+        inputs[body.session_token_tensor_name] = tf.constant("") if token is None else token
+    present = {node.name for node in graph.node}
+    inputs = {edge: tensor for edge, tensor in inputs.items() if node_name(edge) in present}
+    # Without these, a control edge would still lead to the placeholder that was replaced.
+    inputs |= {f"^{node_name(edge)}": tensor for edge, tensor in inputs.items()}
+    for node in graph.node:
+        if "shared_name" in node.attr and node.attr["shared_name"].s:
+            node.attr["shared_name"].s += f"_{name}".encode()
+    if body.initialize_op:
+        _initialize_before_use(Graph(graph), body.initialize_op)
+    results = list(_bound_names(body.result))
+    return tf.graph_util.import_graph_def(graph, inputs, results, name=name) or []
+
+
+def evaluate(computation: tff.Computation) -> list[np.ndarray]:
+    """Runs a TensorFlow computation of no arguments, without starting TFF's runtime."""
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        results = inline(computation, [], "constant")
+        return [
+            np.asarray(value, result.dtype.as_numpy_dtype)
+            for result, value in zip(results, session.run(results), strict=True)
+        ]
+
+
+def _bound_names(binding: Any) -> Iterator[str]:
+    match binding.WhichOneof("binding"):
+        case "tensor":
+            yield binding.tensor.tensor_name
+        case "sequence":
+            yield binding.sequence.variant_tensor_name
+        case "struct":
+            yield from itertools.chain.from_iterable(map(_bound_names, binding.struct.element))
+
+
+def _initialize_before_use(graph: Graph, initialize_op: str) -> None:
+    """Makes the users of each resource wait for its initializer.
+
+    TFF runs the initialize op in a call of its own, but a plan's graph gets only one call.
+    """
+
+    def needs(name: str) -> set[str]:
+        return {node.name for node in graph.dependencies([name])}
+
+    setup = needs(initialize_op)
+    initializers = {node_name(node.input[0]): node.name for node in _grouped(graph, initialize_op)}
+    for node in graph.nodes.values():
+        for handle in [node_name(edge) for edge in node.input]:
+            if not _makes_resource(graph.node(handle)):
+                continue
+            # One resource's initial value may be computed from another resource.
+            first = initializers.get(handle) if node.name in setup else node_name(initialize_op)
+            if not first or f"^{first}" in node.input:
+                continue
+            if node.name not in setup or node.name not in needs(first):
+                node.input.append(f"^{first}")
+
+
+def _grouped(graph: Graph, edge: str) -> Iterator[Any]:
+    node = graph.node(edge)
+    if node.op == "NoOp":
+        for member in node.input:
+            yield from _grouped(graph, member)
+    elif node.input:
+        yield node
+
+
+def _makes_resource(node: tf.compat.v1.NodeDef) -> bool:
+    return node.op == "VarHandleOp" or "HashTable" in node.op
