@@ -6,8 +6,6 @@ is under way, and exits with 0.
 """
 
 import argparse
-import contextlib
-import resource
 
 import fedbeam
 from fedbeam.cli import arguments as shared
@@ -16,8 +14,6 @@ from fedbeam.cli.printing import note, say
 from fedbeam.cli.views import say_round
 
 EXAMPLE = "fedbeam serve runs/digits --population demo/digits --goal 20 --port 8080"
-
-_OPEN_FILES = 65_536
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +52,6 @@ def run(arguments: argparse.Namespace) -> None:
 
     key_file = arguments.api_key_file
     api_key = None if key_file is None else read_api_key(key_file)
-    _allow_many_files()
     with stop_on_signal() as stop:
         fedbeam.serve(
             arguments.run,
@@ -80,12 +75,3 @@ def run(arguments: argparse.Namespace) -> None:
             on_warning=lambda warning: note(f"Still serving. {warning}"),
             stop=stop,
         )
-
-
-def _allow_many_files() -> None:
-    """Raises the limit on open files, often only 1,024, as each connection is one."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

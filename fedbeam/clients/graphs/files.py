@@ -9,7 +9,7 @@ from fedbeam.protos.graphs_pb2 import NodeDef
 
 
 def plain_restores(graph: Graph, nodes: list[NodeDef], path: str) -> list[Restore] | None:
-    """`None` unless the file at `path` is only ever restored from, in whole tensors."""
+    """Returns the restores from `path`, or `None` unless whole tensors are all that is read."""
     users = _users(nodes, path)
     if any(node.op != "RestoreV2" for node in users):
         return None
@@ -24,7 +24,7 @@ def plain_restores(graph: Graph, nodes: list[NodeDef], path: str) -> list[Restor
 
 
 def plain_save(graph: Graph, nodes: list[NodeDef], path: str) -> tuple[str, dict[str, str]] | None:
-    """The one op that writes the file at `path` in whole tensors, and what it saves by name."""
+    """Returns the one op that writes `path` in whole tensors, and what it saves by name."""
     users = _users(nodes, path)
     if len(users) != 1 or users[0].op != "SaveSlices" or _users(nodes, users[0].name):
         return None

@@ -84,7 +84,7 @@ def _callback(name: str, like: NodeDef, function: Callable, types: Sequence[int]
 
 @functools.cache
 def _registered(function: Callable) -> Any:
-    """TensorFlow knows a Python function for as long as an op that calls it lives."""
+    """Returns an op that calls the function. TensorFlow knows it only while that op lives."""
     with tf.Graph().as_default():
         return tf.numpy_function(function, [], tf.string).op
 

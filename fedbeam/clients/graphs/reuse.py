@@ -28,7 +28,7 @@ def for_many_clients(definition: GraphDef) -> GraphDef:
 
 
 def _keep_dataset_functions(graph: Any) -> None:
-    """A dataset op compiles its function for each pass, but one that is called by name is kept."""
+    """Makes dataset ops call their functions by name, so that a pass does not compile them anew."""
     functions = {function.signature.name: function for function in graph.library.function}
     nodes = [*graph.node, *(node for function in functions.values() for node in function.node_def)]
     called = set()
@@ -58,7 +58,7 @@ def _add_caller(library: Any, function: Any) -> None:
 
 
 def _skip_dataset_optimizer(nodes: Any, output: str) -> None:
-    """tf.data would rewrite and tune the input pipeline before each pass."""
+    """Stops tf.data from rewriting and tuning the input pipeline before each pass."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
@@ -72,7 +72,7 @@ def _skip_dataset_optimizer(nodes: Any, output: str) -> None:
 
 
 def _fold_initial_values(definition: Any) -> None:
-    """Keras draws the same random weights for each client, only for the model to replace them."""
+    """Makes constants of the initial weights, which Keras would draw again for each client."""
     graph = Graph(definition)
     values = {node_name(node.input[1]) for node in definition.node if node.op == "AssignVariableOp"}
     fixed = sorted(name for name in values if _is_fixed_draw(graph, name))

@@ -38,7 +38,7 @@ class Update:
 
 
 class ClientRunner:
-    """Keep one for many clients: it keeps its graph warm. Several threads may share it."""
+    """A client graph with warm sessions. Keep one for many clients; threads may share it."""
 
     def __init__(self, client_plan: bytes) -> None:
         try:
@@ -72,7 +72,7 @@ class ClientRunner:
     def run(
         self, examples: Examples, client_init: bytes | None, slices: SliceSource | None = None
     ) -> Update:
-        """Raises a GraphError, with TensorFlow's own words, if the graph fails on the examples."""
+        """Returns one client's update, or raises a GraphError that quotes TensorFlow."""
         with self._session() as session:
             datasets = functools.partial(_dataset, session, examples, slices)
             fetches = [*self._saved.values(), *self._secure]
@@ -129,7 +129,7 @@ def _dataset(
 
 
 def _collections(graph: Graph) -> list[str]:
-    """The URIs of the example selectors that are constants."""
+    """Returns the URIs of the example selectors that are constants."""
     datasets = (node for node in graph.nodes.values() if node.op == ops.EXTERNAL_DATASET)
     selectors = (graph.node(graph.source(node.input[1])) for node in datasets)
     values = (constant_value(node).item() or b"" for node in selectors if node.op == "Const")
@@ -149,7 +149,7 @@ def _as_array(tensor: Message) -> np.ndarray:
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
-    """A server keeps TensorFlow's text to itself, but a client's data is its own to see."""
+    """Adds TensorFlow's text to a GraphError. A client may see it, as the data is its own."""
     try:
         yield
     except GraphError as error:
