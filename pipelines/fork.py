@@ -71,6 +71,8 @@ def fork(
     plan = load_plan(parent)
     child = _earlier_try(parent, folder, round)
     if child is None:
+        if folder.exists(paths.RUN):
+            raise commits.already_a_run(folder)
         commits.require_free(folder, plan.data)
     state = _read_state(parent, round)
     origin = round - 1, Parent(str(parent), parent.info.id)
@@ -85,7 +87,7 @@ def fork(
     listing, kept = _choose_uploads(parent, commit, exclude)
     if child is None or commits.open_round(child) == round:
         _copy_uploads(parent, commit, kept, folder / paths.uploads(round))
-        child = child or create_run(folder, commit.config, plan, state, *origin)
+        child = child or create_run(folder, parent.config(), plan, state, *origin)
         # With the whole listing, so that the others keep their shards and add up as they did.
         left_out = listing.keys() - kept.keys()
         attempt = Attempt.begin(child, round, paths.uploads(round), listing, left_out=left_out)

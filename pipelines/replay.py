@@ -15,8 +15,7 @@ from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
 from fedbeam.steps.replay import Replayer, RoundReplay
 from fedbeam.storage import Location, StorageOptions
-from fedbeam.transforms.round import Aggregate
-from fedbeam.transforms.spreading import Spread
+from fedbeam.transforms.round import Aggregate, Spread
 
 _ROUNDS_TO_FILL_A_CLUSTER = 100
 

@@ -5,7 +5,14 @@ import dataclasses
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from fedbeam.errors import FedbeamError, JobError, NotReadyError, RoundError, UsageError
+from fedbeam.errors import (
+    FedbeamError,
+    JobError,
+    NotReadyError,
+    RoundError,
+    StorageError,
+    UsageError,
+)
 from fedbeam.pipelines.runners.launcher import Launcher, fold_workers
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
@@ -158,11 +165,13 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
             )
     except FedbeamError as error:
         if not run.is_committed(attempt.round):
-            failure = attempt.failure() or error
-            # After any other failure a commit may still be on its way, and need these files.
-            if isinstance(failure, NotReadyError | RoundError | UsageError):
-                attempt.discard()
-            raise failure from error.__cause__
+            noted = attempt.failure()
+            has_ended = noted or launcher.is_direct or isinstance(error, UsageError)
+            with contextlib.suppress(StorageError):
+                # Once outputs are staged, their commit may still be on its way.
+                if has_ended and not attempt.workspace.children("outputs"):
+                    attempt.discard()
+            raise noted or error from error.__cause__
     if not launcher.is_direct and not run.is_committed(attempt.round):
         raise JobError(
             f"The job for round {attempt.round} of {run} ended without a commit. Check that its "
@@ -172,6 +181,8 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
     if commit.attempt != attempt.id:
         attempt.discard()
         return already_done(run, attempt.round)
+    with contextlib.suppress(StorageError):  # A rival may still be writing. It clears up itself.
+        attempt.discard_rivals()
     return round_result(run, commit, Expiry())
 
 

@@ -9,9 +9,8 @@ from fedbeam.clients.population import Client
 from fedbeam.runs.records import RoundInputs
 from fedbeam.steps.evaluate import Evaluator, failure_notes
 from fedbeam.storage import Folder
-from fedbeam.transforms.round import Aggregate
+from fedbeam.transforms.round import Aggregate, Spread
 from fedbeam.transforms.simulate import SimulatedRound
-from fedbeam.transforms.spreading import Spread
 
 _CLIENTS_IN_A_BATCH = 16
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import apache_beam as beam
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from fedbeam.runs.attempts import Attempt, Partial, Shard
 from fedbeam.runs.records import Commit
 from fedbeam.steps import round as steps
-from fedbeam.transforms.spreading import Spread
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,6 +33,9 @@ class RunRound(beam.PTransform):
 class Aggregate(beam.PTransform):
     """Takes the shards of any number of rounds, and gives each round's partials as a list.
 
+    Each shard is folded, the sizes of a round's updates are compared, and the shards that lose an
+    outlier are folded again.
+
     With `whole_rounds`, each element is a list of one round's shards, which one worker folds.
     """
 
@@ -42,10 +46,12 @@ class Aggregate(beam.PTransform):
             return shards | "Fold" >> beam.FlatMap(_fold_all)
         return (
             shards
-            | "Fold" >> beam.Map(lambda shard: (shard.attempt.round, steps.fold_shard(shard)))
-            | "Gather" >> beam.GroupByKey()
-            # Float addition depends on order, and a shuffle keeps none.
-            | "Order" >> beam.MapTuple(_in_order)
+            | "Fold" >> beam.Map(steps.fold_shard)
+            | "Gather" >> _GatherRounds()
+            | "Compare" >> beam.FlatMap(_compare)
+            | "Spread" >> beam.GroupByKey()
+            | "Refold" >> beam.Map(_refold)
+            | "GatherAgain" >> _GatherRounds()
         )
 
 
@@ -67,9 +73,15 @@ class CommitRound(beam.PTransform):
         return partials | "Commit" >> beam.Map(_commit, self.attempt)
 
 
-def _fold_all(shards: Sequence[Shard]) -> Iterator[list]:
-    if shards:
-        yield [steps.fold_shard(shard) for shard in shards]
+class _GatherRounds(beam.PTransform):
+    def expand(self, partials: beam.PCollection) -> beam.PCollection:
+        return (
+            partials
+            | "Key" >> beam.Map(lambda partial: (partial.shard.attempt.round, partial))
+            | beam.GroupByKey()
+            # Float addition depends on order, and a shuffle keeps none.
+            | "Order" >> beam.MapTuple(_in_order)
+        )
 
 
 def _in_order(_round: int, partials: Iterable) -> list:
@@ -77,5 +89,38 @@ def _in_order(_round: int, partials: Iterable) -> list:
     return [by_position[position] for position in sorted(by_position)]
 
 
+def _compare(partials: list) -> Iterator[tuple[tuple[int, int], Any]]:
+    for partial, outliers in steps.compare_sizes(partials):
+        yield (partial.shard.attempt.round, partial.shard.position), (partial, outliers)
+
+
+def _refold(group: tuple[Any, Iterable]) -> Any:
+    return steps.refold(*next(iter(group[1])))
+
+
+def _fold_all(shards: Sequence[Shard]) -> Iterator[list]:
+    if shards:
+        compared = steps.compare_sizes([steps.fold_shard(shard) for shard in shards])
+        yield [steps.refold(*each) for each in compared]
+
+
 def _commit(partials: list, attempt: Attempt) -> Commit:
     return steps.commit(attempt, partials)
+
+
+@dataclasses.dataclass(eq=False)
+class Spread(beam.PTransform):
+    items: Sequence[Any]
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        if len(self.items) < 2 or not isinstance(begin.pipeline.runner, FnApiRunner):
+            return begin | beam.Create(self.items)
+        # Create's own way has six steps, and setting them up adds 20 ms to a round of 75.
+        numbered = list(enumerate(self.items))
+        return (
+            begin
+            | beam.Impulse()
+            | "Number" >> beam.FlatMap(lambda _: numbered)
+            | beam.GroupByKey()
+            | "Items" >> beam.FlatMap(lambda group: group[1])
+        )

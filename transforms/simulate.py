@@ -17,7 +17,7 @@ from fedbeam.runs.records import Files
 from fedbeam.runs.run import Run
 from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Folder
-from fedbeam.transforms.spreading import Spread
+from fedbeam.transforms.round import Spread
 
 _lock = threading.Lock()
 _trainers: weakref.WeakKeyDictionary[object, PlanTrainer] = weakref.WeakKeyDictionary()

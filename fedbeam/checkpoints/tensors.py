@@ -18,6 +18,7 @@ LARGE_BYTES = 64 << 10
 """Below this, a tensor's copy costs less than a call to NumPy."""
 
 _ALIGNMENT = 64
+_CACHED_VALUES = 1 << 19
 
 DTYPES: dict[int, np.dtype] = {
     number: np.dtype(name)
@@ -195,8 +196,32 @@ def distance(old: Tensors, new: Tensors) -> float | None:
     with np.errstate(all="ignore"):
         for name in model_weights(floats) or floats:
             change = np.subtract(new[name], old[name], dtype=np.result_type(new[name], "f4"))
-            squares += float(np.einsum("i,i->", change.ravel(), change.ravel()))
+            squares += sum_of_squares(change.ravel())
     return squares**0.5 if floats and np.isfinite(squares) else None
+
+
+def model_norm(state: Tensors) -> float:
+    """Returns the L2 norm of the floats that a savepoint marks as the model."""
+    model = (state[name] for name in model_weights(state) if state[name].dtype.kind == "f")
+    with np.errstate(all="ignore"):
+        return math.sqrt(sum(sum_of_squares(tensor.ravel()) for tensor in model))
+
+
+def sum_of_squares(vector: np.ndarray) -> float:
+    """Returns it in one quick pass, to about five digits. NumPy's warnings should be off.
+
+    Unless values are beyond the range of float32, it is finite if and only if they all are.
+    """
+    if len(vector) > _CACHED_VALUES:
+        starts = range(0, len(vector), _CACHED_VALUES)
+        return sum(sum_of_squares(vector[start : start + _CACHED_VALUES]) for start in starts)
+    if not (vector.flags.aligned and vector.dtype.char in "fd"):
+        vector = abs(vector) if vector.dtype.kind == "c" else vector
+        vector = vector.astype(np.result_type(vector, np.float32))
+    squares = float(vector.dot(vector))
+    if squares == math.inf and vector.dtype.char == "f":
+        return sum_of_squares(vector.astype(float))
+    return squares
 
 
 def newly_non_finite(old: Tensors, new: Tensors) -> list[str]:

@@ -20,7 +20,7 @@ import numpy as np
 
 from fedbeam.checkpoints.reader import Checkpoint, CheckpointReader, Layout
 from fedbeam.checkpoints.table import crc32c
-from fedbeam.checkpoints.tensors import TensorSpec, aligned_empty
+from fedbeam.checkpoints.tensors import TensorSpec, aligned_empty, sum_of_squares
 from fedbeam.compression import Buffer
 from fedbeam.errors import CheckpointError, DataError
 
@@ -138,7 +138,7 @@ class TileReader:
                     raise CheckpointError("it shrank while it was read")
                 for block, part in tile.checked:
                     so_far[block] = crc32c(part, so_far[block])
-                squares[slot] += float(values.dot(values))
+                squares[slot] += sum_of_squares(values)
                 self._add_tile(position, values)
         opened = list(map(self._open, files, self._copies, crcs, squares))
         while files:

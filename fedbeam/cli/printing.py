@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from fedbeam.reporting.display import printable
+from fedbeam.text import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

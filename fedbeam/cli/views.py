@@ -109,9 +109,11 @@ def outlier_lines(found: "Outliers", run: str) -> Iterator[str]:
         fork = ["fedbeam", "fork", run, "NEW", "--round", str(found.round)]
         first = found.outliers[0].client
         exclude = [f"--exclude={first}"] if first.startswith("-") else ["--exclude", first]
-        whom = "it" if count == 1 else "the first"
-        command = " ".join(map(_shell_word, fork + exclude))
-        yield from ("", f"To redo the round without {whom}:", f"  {command}")
+        advice = f"To redo the round without {'it' if count == 1 else 'the first'}:"
+        if found.noise:
+            advice = "With noise no upload may count twice. To roll back and collect new ones:"
+            exclude = []
+        yield from ("", advice, f"  {' '.join(map(_shell_word, fork + exclude))}")
     else:
         yield "None stands out in size or direction."
     if found.dominant:

@@ -65,6 +65,29 @@ class Accumulator:
 
 
 @dataclasses.dataclass(frozen=True)
+class Delta:
+    """A part of an update that changes the model."""
+
+    tensors: tuple[str, ...]
+    variables: tuple[str, ...] = ()
+    """The graph's accumulators, for parts that only the graph can unpack."""
+    weight: str | None = None
+    """The scalar of the same update that the client has multiplied it by."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Meaning:
+    """What the tensors of a plan's updates stand for."""
+
+    counts: tuple[str, ...] = ()
+    """The weights and example counts."""
+    deltas: tuple[Delta, ...] = ()
+    """None, in a plan that trains no model."""
+    clipped: bool = False
+    """Whether clients clip the one delta to a norm that the state may hold."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Aggregation:
     """What a plan does with its updates."""
 
@@ -74,6 +97,7 @@ class Aggregation:
     graph_reason: str | None = None
     """Why the accumulators are not the whole of it, so that shards must run the plan's graph."""
     max_upload_bytes: int | None = None
+    meaning: Meaning = Meaning()
 
     @property
     def upload_limit(self) -> int:
@@ -91,6 +115,11 @@ class Aggregation:
         return sum(spec.known_bytes for spec in self.inputs.values())
 
     @functools.cached_property
+    def delta_of(self) -> dict[str, int]:
+        """For each tensor that is part of a delta, that delta's number."""
+        return {name: n for n, delta in enumerate(self.meaning.deltas) for name in delta.tensors}
+
+    @functools.cached_property
     def large(self) -> list[Accumulator]:
         """The plain sums of large float32 tensors that are used in no other way, by name."""
         uses = collections.Counter(each.source.name for each in self.accumulators)
@@ -99,6 +128,8 @@ class Aggregation:
             for each in self.accumulators
             if each.kind == "sum" and not each.weight and uses[each.source.name] == 1
             if each.source.known_bytes >= LARGE_BYTES
+            # Tiles give one norm for all of them.
+            if not self.delta_of or self.delta_of.get(each.source.name) == 0
             if each.source.dtype == each.total.dtype == TILE_DTYPE
         ]
         return sorted(large, key=lambda each: each.source.name)
@@ -112,7 +143,8 @@ class Aggregation:
         for each in (each for each in self.accumulators if each.total.name not in large):
             size = each.source.known_bytes
             alike = (each.kind, each.source.dtype, each.total.dtype, each.weight, each.secure)
-            key = (*alike, each.wraps, size >= LARGE_BYTES and each.total.name)
+            delta = self.delta_of.get(each.source.name)
+            key = (*alike, each.wraps, delta, size >= LARGE_BYTES and each.total.name)
             groups[key, sizes[key] // _GROUP_BYTES].append(each)
             sizes[key] += size
         return list(groups.values())
@@ -140,7 +172,9 @@ class Aggregation:
             dataclasses.replace(a, secure=_bound(a, state), wraps=wrap_integers and a.may_wrap)
             for a in self.accumulators
         )
-        return Aggregation(self.inputs, accumulators, self.graph_reason, max_upload_bytes)
+        return dataclasses.replace(
+            self, accumulators=accumulators, max_upload_bytes=max_upload_bytes
+        )
 
 
 def _bound(accumulator: Accumulator, state: Tensors | None) -> SecureSum | None:

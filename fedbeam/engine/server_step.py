@@ -1,9 +1,7 @@
 """The `ServerStep` seam: from a state and an aggregate to the new state and the clients' files."""
 
 import dataclasses
-import json
-import math
-from typing import Any, Protocol
+from typing import Protocol
 
 from fedbeam.checkpoints import Tensors
 from fedbeam.engine.aggregators import Aggregate
@@ -33,11 +31,6 @@ class StepResult:
     moved: float | None
     """The L2 distance between the model before and after."""
 
-    def metrics_json(self) -> bytes:
-        """Returns the metrics as strict JSON."""
-        plain = {name: _plain(value.tolist()) for name, value in self.metrics.items()}
-        return json.dumps(plain, indent=1, sort_keys=True, allow_nan=False).encode() + b"\n"
-
 
 class ServerStep(Protocol):
     """The server's arithmetic. Both methods raise RoundError if it fails."""
@@ -54,15 +47,3 @@ class ServerStep(Protocol):
     @property
     def replayable(self) -> bool:
         """Whether the seed fixes all its randomness."""
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, complex):
-        return _plain([value.real, value.imag])
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)  # NaN, Infinity or -Infinity, as a string.
-    return value

@@ -2,20 +2,34 @@
 
 import dataclasses
 import re
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Literal
 
 import numpy as np
 
-from fedbeam.checkpoints.tensors import TensorDifference, compare
-from fedbeam.engine.plans import open_plan
+from fedbeam.checkpoints.tensors import TensorDifference, compare, require_specs
+from fedbeam.engine.plans import Plan, open_plan
+from fedbeam.engine.validation import validate
 from fedbeam.errors import CheckpointError, DataError, MissingFileError
 from fedbeam.formats.update import open_upload
-from fedbeam.reporting.acceptance import Acceptance, judge
+from fedbeam.runs.config import Settings
+from fedbeam.steps.tasks import plan_task
 from fedbeam.storage import Location, StorageOptions, read_file
 
 # The file may be a device's, so its gzip may not expand without bound.
 _ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION = 256 << 20, 20
 _VALUES_SHOWN, _TEXT_SHOWN = 4, 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Acceptance:
+    """Whether a plan would take a file."""
+
+    role: Literal["upload", "savepoint"]
+    accepted: bool
+    reason: str | None
+    unchecked: list[str]
+    """The secure tensors whose bounds lie in a round's state, not in the plan."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,3 +143,20 @@ def _plain(value: Any) -> Any:
 def _natural(name: str) -> list[tuple[int, str]]:
     """Returns a sort key that puts 2 before 10."""
     return [(len(part) if part.isdigit() else 0, part) for part in re.split("([0-9]+)", name)]
+
+
+def judge(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:
+    """Returns the plan's verdict. `names`, the file's tensors, tell a savepoint from an upload."""
+    is_state = any(name.partition("/")[0] == "server" for name in names)
+    is_upload = not is_state or any(name in names for name in plan.aggregation.inputs)
+    reason = None
+    try:
+        if is_upload:
+            validate(plan_task(plan, Settings(1, plan.phase)).validator(True), data)
+        else:
+            require_specs(open_upload(data).specs, plan.state.values())
+    except DataError as error:
+        reason = str(error)
+    if not is_upload:
+        return Acceptance("savepoint", reason is None, reason, [])
+    return Acceptance("upload", reason is None, reason, plan.aggregation.bounded_by_state)

@@ -3,18 +3,21 @@
 Each is compared with medians, so that a minority cannot set the standard.
 """
 
-import array
 import dataclasses
+import sys
+from collections.abc import Iterator
 
 import numpy as np
 
 from fedbeam.errors import RunError
-from fedbeam.reporting.rereading import Rereader
 from fedbeam.runs.expiry import Expiry
-from fedbeam.runs.history import committed_rounds, select_rounds
+from fedbeam.runs.history import committed_rounds, read_shards, select_rounds
+from fedbeam.runs.records import Fingerprints
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name
-from fedbeam.storage import Location, StorageOptions
+from fedbeam.steps.rereading import reread
+from fedbeam.steps.tasks import Task, load_task
+from fedbeam.storage import Folder, Location, StorageOptions
 
 _FEWEST_UPLOADS = 3
 _THRESHOLD = 3.5
@@ -63,6 +66,8 @@ class Outliers:
     changed: list[str]
     """The clients whose upload is gone, or is no longer what the round counted."""
     dominant: Dominant | None
+    noise: bool
+    """Whether the round added noise, so that it cannot be redone from the same uploads."""
 
 
 def find_outliers(run: Location, round: int, *, storage_options: StorageOptions = None) -> Outliers:
@@ -71,19 +76,30 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
     select_rounds(opened, round, committed_rounds(opened))
     if round <= Expiry.read(opened).uploads:
         raise RunError(f"The uploads of round {round} of {opened} have expired. Try a later round.")
-    uploads = Rereader(opened, opened.commit(round))
-    paths, sizes, scalars, total = _measure(uploads)
+    commit = opened.commit(round)
+    task, folder = load_task(opened, commit.config, None), opened.resolve(commit.uploads)
+    shards = (verdicts.accepted(listing) for listing, verdicts in read_shards(opened, commit))
+    accepted = {path: fingerprint for shard in shards for path, fingerprint in shard.items()}
+    paths, rows, total = [], [], np.zeros(0)
+    for path, unit, *numbers in _read_directions(task, folder, accepted):
+        paths.append(path)
+        rows.append(numbers)
+        if not total.size:
+            total = unit
+        elif total.shape == unit.shape:
+            total += unit
     if len(paths) < _FEWEST_UPLOADS:
         raise RunError(
             f"Round {round} of {opened} has {len(paths)} accepted uploads that are still as it "
             f"counted them, and it takes {_FEWEST_UPLOADS} for one to stand out. "
             "Compare them with `fedbeam inspect`."
         )
-    by_path = {path: _cosine(unit, total) for path, _, unit, _ in uploads.read()}
+    second_pass = _read_directions(task, folder, accepted)
+    by_path = {path: _cosine(unit, total) for path, unit, *_ in second_pass}
     cosines = np.array([by_path.get(path, np.nan) for path in paths])
-    weight, examples = uploads.deltas.weigh(scalars)
-    amounts = np.maximum(scalars[examples], 1) if examples else np.ones_like(sizes)
-    ratios, by_size = _score_sizes(sizes / amounts if weight else sizes, amounts)
+    lengths, weights, examples = np.array(rows, float).T
+    amounts = np.fmax(examples, 1)
+    ratios, by_size = _score_sizes(lengths / np.where(weights > 0, weights, 1), amounts)
     by_kind = {"size": by_size, "direction": _score_directions(cosines)}
     overall = np.hypot(*by_kind.values())
     count = np.count_nonzero(overall > _THRESHOLD)
@@ -93,31 +109,34 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
             stands_out=[kind for kind, score in by_kind.items() if score[at] > _THRESHOLD / 2],
             size=float(ratios[at]),
             cosine=None if np.isnan(cosines[at]) else float(cosines[at]),
-            examples=float(scalars[examples][at]) if examples else None,
+            examples=None if np.isnan(examples[at]) else float(examples[at]),
             score=float(overall[at]),
         )
         for at in np.argsort(-overall, kind="stable")[:count]
     ]
     share = float(amounts.max() / amounts.sum())
     dominant = Dominant(client_name(paths[amounts.argmax()]), share) if share > 0.5 else None
-    changed = sorted(map(client_name, uploads.changed))
-    return Outliers(round, len(paths), weight, outliers, changed, dominant)
+    changed = sorted(map(client_name, accepted.keys() - (by_path.keys() & set(paths))))
+    weight = task.delta_reader().weight if (weights != 1).any() else None
+    return Outliers(
+        round, len(paths), weight, outliers, changed, dominant, commit.config.plan.noise
+    )
 
 
-def _measure(uploads: Rereader) -> tuple[list[str], np.ndarray, dict[str, np.ndarray], np.ndarray]:
-    """Returns the uploads' paths, lengths and scalars, and the sum of their directions."""
-    paths, sizes, total = [], array.array("d"), np.zeros(0)
-    scalars = {name: array.array("d") for name in uploads.deltas.scalars}
-    for path, update, unit, size in uploads.read():
-        paths.append(path)
-        sizes.append(size)
-        for name, values in scalars.items():
-            values.append(update.tensor(name).item())
-        if not total.size:
-            total = unit
-        elif total.shape == unit.shape:
-            total += unit
-    return paths, np.array(sizes), {name: np.array(v) for name, v in scalars.items()}, total
+def _read_directions(
+    task: Task, folder: Folder, accepted: Fingerprints
+) -> Iterator[tuple[str, np.ndarray, float, float, float | None]]:
+    """Yields each upload's path, its delta's direction and length, its weight and its examples."""
+    deltas = task.delta_reader()
+    for path, _, update in reread(task, folder, accepted):
+        parts, weight, examples = deltas.read(update)
+        vector = np.concatenate([np.zeros(0), *(part.real.ravel() for part in parts)], dtype=float)
+        # Scaled first, so that no square overflows.
+        peak = float(np.abs(np.nan_to_num(vector, copy=False)).max(initial=0))
+        vector /= peak or 1
+        length = float(np.linalg.norm(vector))
+        vector /= length or 1
+        yield path, vector, min(length * peak, sys.float_info.max), weight, examples
 
 
 def _cosine(unit: np.ndarray, total: np.ndarray) -> float:

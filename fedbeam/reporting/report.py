@@ -10,7 +10,7 @@ import jinja2
 
 from fedbeam.errors import FedbeamError, RunError, UsageError
 from fedbeam.reporting import charts
-from fedbeam.reporting.display import by_interest, curves, main_metrics, printable, tells_quality
+from fedbeam.reporting.display import by_interest, curves, main_metrics, tells_quality
 from fedbeam.reporting.status import RejectionTally, find_concerns, read_evaluations, read_results
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, committed_rounds
@@ -18,6 +18,7 @@ from fedbeam.runs.lineage import ancestors, run_name
 from fedbeam.runs.records import RunInfo
 from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
+from fedbeam.text import printable
 
 _CONCERNS_SHOWN, _REASONS_SHOWN, _HEADLINE_METRICS = 8, 20, 2
 

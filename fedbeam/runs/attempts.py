@@ -6,6 +6,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Collection
+from typing import Any
 
 from fedbeam import errors
 from fedbeam.errors import FedbeamError, NotReadyError
@@ -163,6 +164,12 @@ class Attempt:
         """Deletes the attempt's files. Call it only when the attempt can no longer win."""
         self.run.folder.delete(paths.attempt(self.round, self.id))
 
+    def discard_rivals(self) -> None:
+        """Deletes the files of the round's other attempts. Call it only when this one has won."""
+        for name in self.run.folder.children(paths.numbered(paths.ATTEMPTS, self.round)):
+            if name != self.id and not name.startswith("."):  # Those are files being published.
+                self.run.folder.delete(paths.attempt(self.round, name))
+
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
@@ -210,6 +217,8 @@ class Partial:
     rejected: int = 0
     bytes_read: int = 0
     overflowed: tuple[str, ...] = ()
+    sizes: Any = dataclasses.field(default=None, compare=False, repr=False)
+    """A row of a few numbers for each accepted upload, until the round has compared them."""
     error: FedbeamError | None = None
     """Why the shard could not be folded. The step that takes the partials reports it."""
 

@@ -33,7 +33,7 @@ def new_commit(
 def try_commit(run: Run, commit: Commit, outputs: Outputs) -> Commit:
     """Returns the round's commit, published: this one, or the one that was there first."""
     _stage(run.folder, commit, outputs)
-    path, workspace = paths.commit(commit.round), paths.attempt(commit.round, commit.attempt)
+    path, workspace = paths.commit(commit.round), _workspace(commit)
     # If this raises, the write may still have landed, so the staged files must stay.
     if run.folder.create(path, records.dump_with_hash(commit), temp_dir=workspace):
         _publish(run, commit, outputs)
@@ -51,7 +51,7 @@ def finish_publishing(run: Run, round: int) -> Commit:
     """Returns a round's commit, after publishing whatever a crash has left unpublished."""
     commit = run.commit(round)
     staged = run.folder.list(staging_folder(commit))
-    if staged:
+    if staged or (round == run.info.first_round and run.folder.children(_workspace(commit))):
         # Staged files are deleted only once all are published.
         with contextlib.suppress(MissingFileError):
             names = [name for name in commit.outputs if name in staged]
@@ -62,7 +62,10 @@ def finish_publishing(run: Run, round: int) -> Commit:
 def require_free(folder: Folder, plan: bytes) -> None:
     """Raises unless a new run can start here without replacing anything."""
     if folder.exists(paths.RUN):
-        raise already_a_run(folder)
+        info = Run.open(folder).info
+        if not folder.children(paths.attempt(info.first_round, info.id)):
+            raise already_a_run(folder)
+        return  # Its start was cut short, and may be the very one that is asked for again.
     other_plan = folder.exists(paths.PLAN) and folder.read(paths.PLAN) != plan
     if other_plan or folder.children(paths.ROUNDS) or folder.exists(paths.CLIENT_PLAN):
         raise RunError(
@@ -84,6 +87,13 @@ def create_run(
     The run exists once run.json does. After a crash, the next command publishes the rest.
     """
     require_free(folder, outputs[paths.PLAN])
+    if folder.exists(paths.RUN):
+        run = Run.open(folder)
+        first = finish_publishing(run, run.info.first_round)
+        origin = (first.config, first.outputs[paths.SAVEPOINT].sha256, run.info.parent)
+        if origin != (config, records.sha256(outputs[paths.SAVEPOINT]), parent):
+            raise already_a_run(folder)
+        return run
     info = RunInfo(
         format_version=records.FORMAT_VERSION,
         id=records.new_id(),
@@ -103,7 +113,7 @@ def create_run(
         attempt=info.id,
         execution=info.id,
     )
-    workspace = paths.attempt(first.round, first.attempt)
+    workspace = _workspace(first)
     _prove_conditional_create(folder, workspace)
     _stage(folder, first, outputs)
     folder.write(f"{workspace}/commit.json", records.dump_with_hash(first))
@@ -124,12 +134,16 @@ def import_inputs(run: Run, outputs: Outputs) -> RoundInputs:
     return inputs
 
 
+def _workspace(commit: Commit) -> str:
+    return paths.attempt(commit.round, commit.attempt)
+
+
 def _stage(folder: Folder, commit: Commit, outputs: Outputs) -> None:
     folder.write_all({f"{staging_folder(commit)}/{name}": outputs[name] for name in outputs})
 
 
 def _publish(run: Run, commit: Commit, outputs: Outputs) -> None:
-    folder, workspace = run.folder, paths.attempt(commit.round, commit.attempt)
+    folder, workspace = run.folder, _workspace(commit)
     is_first = commit.round == run.info.first_round
     # What a kill leaves half written then stays private, and expires.
     temp_dir = paths.numbered(paths.ATTEMPTS, commit.round)

@@ -2,8 +2,11 @@
 
 import dataclasses
 
-FEATURES = frozenset({"plan-v1", "plan-v2"})
+FEATURES = frozenset({"plan-v1", "plan-v2", "size-checks"})
 """What this release can do. It refuses a run or a commit that requires anything else."""
+
+OUTLIER_FACTOR = 100.0
+"""By default, how many times the others' median a delta must be over to be rejected."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +19,9 @@ class Settings:
     wrap_integers: bool = False
     shard_size: int | None = None
     max_upload_bytes: int | None = None
+    outlier_factor: float | None = OUTLIER_FACTOR
+    onednn: bool = False
+    """No option sets this. Rounds of format 1 used oneDNN if their process had it on."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,4 +46,4 @@ class RoundConfig:
     @property
     def features(self) -> list[str]:
         """What a release must have to run a round under this config."""
-        return [f"plan-{self.settings.phase}"]
+        return [f"plan-{self.settings.phase}", "size-checks"]

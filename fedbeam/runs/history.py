@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fedbeam.errors import CorruptRunError, RunError, UsageError
@@ -49,6 +50,12 @@ def round_result(run: Run, commit: Commit, expiry: Expiry | None = None) -> Roun
         client_init=run.folder.locate(client_init.path) if client_init else None,
         commit=commit,
     )
+
+
+def encode_metrics(metrics: Mapping[str, Any]) -> bytes:
+    """Returns a round's metrics, which are NumPy values, as strict JSON."""
+    plain = {name: _plain(value.tolist()) for name, value in metrics.items()}
+    return json.dumps(plain, indent=1, sort_keys=True, allow_nan=False).encode() + b"\n"
 
 
 def read_metrics(run: Run, commit: Commit) -> dict[str, Any]:
@@ -106,6 +113,18 @@ def select_savepoints(run: Run, wanted: Rounds) -> list[int]:
             f"Choose round {expired + 1} or a later one."
         )
     return rounds
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, complex):
+        return _plain([value.real, value.imag])
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # NaN, Infinity or -Infinity, as a string.
+    return value
 
 
 def _parse(part: str, whole: str, available: range) -> range:

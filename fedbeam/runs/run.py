@@ -132,7 +132,9 @@ class Run:
 
     def _migrate(self, commit: dict) -> None:
         if "config" not in commit:  # In format 1, every round ran under the run's settings.
-            config = RoundConfig(self.info.plan, self.info.settings)
+            onednn = commit.get("versions", {}).get("TF_ENABLE_ONEDNN_OPTS") == "1"
+            settings = dataclasses.replace(self.info.settings, outlier_factor=None, onednn=onednn)
+            config = RoundConfig(self.info.plan, settings)
             commit.update(config=msgspec.to_builtins(config), uploads=commit.get("uploads") or "")
 
     def _read_first_of(self, places: list[str]) -> bytes:

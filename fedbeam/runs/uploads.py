@@ -1,5 +1,6 @@
 """Which files are uploads, whose they are, and how they are cut into shards."""
 
+import collections
 import dataclasses
 import math
 import re
@@ -12,6 +13,7 @@ from fedbeam.errors import DataError, UsageError
 from fedbeam.runs.records import ShardListing
 from fedbeam.runs.run import Run
 from fedbeam.storage import Folder, Listing
+from fedbeam.text import printable
 
 MAX_SHARDS = 1024
 _UPLOADS_IN_ONE_SHARD = 40
@@ -90,7 +92,7 @@ def cut_into_shards(
     for path in sorted(listing):
         if firsts.setdefault(client_name(path), path) != path:
             duplicates.append(path)
-    excluded = {*left_out, *(_path_of(name, firsts) for name in exclude)}
+    excluded = {*left_out, *_paths_of(exclude, firsts)}
     ordered = list(firsts.values())
     size = _shard_size(len(ordered), shard_size)
     return [
@@ -105,14 +107,28 @@ def cut_into_shards(
     ]
 
 
-def _path_of(client: str, firsts: dict[str, str]) -> str:
-    if path := firsts.get(client) or firsts.get(client_name(client)):
-        return path
-    example = f", such as {next(iter(firsts))!r}" if firsts else ""
-    raise UsageError(
-        f"Cannot exclude {client!r}: the round has no such client. Name one by its upload's path "
-        f"below the round's folder{example}."
-    )
+def _paths_of(clients: Collection[str], firsts: dict[str, str]) -> Iterator[str]:
+    """Yields the uploads of clients who are named exactly, by their paths, or as we print them."""
+    as_printed = collections.defaultdict(list)
+    for name, path in firsts.items() if clients else ():
+        as_printed[_as_printed(name)].append(path)
+    for client in clients:
+        name = client if client in firsts else client_name(client)
+        if name in firsts and "\\" not in name:
+            yield firsts[name]
+        elif found := as_printed.get(_as_printed(name)):
+            yield from found
+        else:
+            example = f", such as {next(iter(firsts))!r}" if firsts else ""
+            raise UsageError(
+                f"Cannot exclude {client!r}: the round has no such client. Name one by its "
+                f"upload's path below the round's folder{example}."
+            )
+
+
+def _as_printed(name: str) -> bytes:
+    """Returns a name as the poorest terminal shows it in a table."""
+    return printable(name).encode("ascii", "backslashreplace").strip()
 
 
 def _shard_size(count: int, wanted: int | None) -> int:

@@ -8,7 +8,7 @@ from fedbeam.engine.plans.check import check_plan, check_savepoint
 from fedbeam.errors import PlanError, UsageError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import commits, paths, records
-from fedbeam.runs.config import PlanInfo, RoundConfig, Settings
+from fedbeam.runs.config import OUTLIER_FACTOR, PlanInfo, RoundConfig, Settings
 from fedbeam.runs.history import RoundResult, round_result
 from fedbeam.runs.records import RoundInputs
 from fedbeam.runs.run import Run, run_folder
@@ -28,6 +28,7 @@ def init_run(
     wrap_integers: bool = False,
     shard_size: int | None = None,
     max_upload_bytes: int | None = None,
+    outlier_factor: float | None = OUTLIER_FACTOR,
     storage_options: StorageOptions = None,
 ) -> RoundResult:
     """Starts a run and publishes round 1's client files. Returns round 0, the initial state.
@@ -45,6 +46,12 @@ def init_run(
     for name, size in sizes.items():
         if (size is not None or name == "min_clients") and not (isinstance(size, int) and size > 0):
             raise UsageError(f"{name} is {size!r}. Give a whole number of at least 1.")
+    if outlier_factor and not (
+        isinstance(outlier_factor, int | float) and 1 < outlier_factor < 1e300
+    ):
+        raise UsageError(
+            f"outlier_factor is {outlier_factor!r}. Give a number above 1, or 0 to turn it off."
+        )
     folder = run_folder(run, storage_options)
     opened = read_plan(plan, phase, storage_options)
     commits.require_free(folder, opened.data)
@@ -73,6 +80,7 @@ def init_run(
             wrap_integers,
             shard_size,
             max_upload_bytes,
+            float(outlier_factor) if outlier_factor else None,
         ),
     )
     created = create_run(folder, config, opened, files)

@@ -1,40 +1,38 @@
-"""Decides which uploads to reject when finite updates make a sum overflow.
+"""Decides which uploads to reject when finite updates make a sum overflow."""
 
-Among n uploads, one is a suspect if it has a value above 1/n of its dtype's range: without
-suspects no sum can overflow. Suspects are rejected if they are few, and far above the typical
-upload. Otherwise the dtype is too small for ordinary values, which only the operator can mend.
-"""
-
-import statistics
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
+from fedbeam.engine import sizes
 from fedbeam.errors import RoundError
 from fedbeam.runs.attempts import Partial
 from fedbeam.steps.rereading import reread
 from fedbeam.steps.tasks import Task
 
-_ALWAYS_FEW = 3
-_FAR_ABOVE = 16
+CHANGED = "it changed while the round was reading it"
 
 
 def find_overflowing(
     task: Task, partials: Sequence[Partial], totals: Collection[str]
-) -> list[dict[str, str]]:
-    """Returns, for each partial, the uploads to reject and why. Raises if there are none."""
-    attempt = partials[0].shard.attempt
-    shards = [p.read_verdicts().accepted(p.shard.read_listing()) for p in partials]
+) -> dict[int, str]:
+    """Returns the uploads that are a million times the others in a sum that overflows.
+
+    Each is named by its place among the accepted ones. This reads them all again, on one worker.
+
+    Raises:
+        RoundError: There are none, so the honest total does not fit.
+    """
+    shards = (p.read_verdicts().accepted(p.shard.read_listing()) for p in partials)
     accepted = {path: fingerprint for shard in shards for path, fingerprint in shard.items()}
-    peaks = dict.fromkeys(accepted, (float("inf"), "a tensor"))  # For those that have changed.
-    for path, _, update in reread(task, attempt.uploads, accepted):
-        peaks[path] = max((share, n) for n, share in task.aggregator.peaks(update, totals).items())
-    bar = 1 / attempt.counts.listed
-    others = [share for share, _ in peaks.values() if share <= bar]
-    if others and len(peaks) - len(others) <= max(_ALWAYS_FEW, len(peaks) // 2):
-        bar = max(bar, _FAR_ABOVE * statistics.median_low(others))
-        reason = "{} is so large that its sum overflows".format
-        rejected = [
-            {p: reason(peaks[p][1]) for p in shard if peaks[p][0] > bar} for shard in shards
-        ]
-        if any(rejected):
-            return rejected
-    raise RoundError(task.aggregator.explain_overflow(totals))
+    uploads = reread(task, partials[0].shard.attempt.uploads, accepted)
+    peaks = {path: task.aggregator.peaks(update, totals) for path, _, update in uploads}
+    rejected = {row: CHANGED for row, path in enumerate(accepted) if path not in peaks}
+    if not rejected and task.compares_uploads:
+        reason = "{} is over a million times the others' median, and its sum overflows".format
+        names = enumerate(next(iter(peaks.values())))
+        rules = [sizes.SizeRule(n, sizes.ABSURD_FACTOR, reason(name)) for n, name in names]
+        rejected = sizes.find_outliers(np.array([[*p.values()] for p in peaks.values()]), rules)
+    if not rejected:
+        raise RoundError(task.aggregator.explain_overflow(totals))
+    return rejected

@@ -106,11 +106,13 @@ class Replayer:
         """Returns why intact inputs may give other outputs."""
         if not commit.replayable:
             return ["The round is not replayable: the plan has randomness that cannot be seeded."]
+        then = commit.versions
         now = library_versions(load_task(self.run, commit.config, None).server_step)
         return [
-            f"The round ran with {name} {commit.versions[name]}, and this process has {version}."
-            for name, version in now.items()
-            if commit.versions.get(name, version) != version
+            f"The round ran with {name} {then.get(name, 'off')}, and this process has "
+            f"{now.get(name, 'off')}."
+            for name in sorted({*then, *now} - {"format"})
+            if then.get(name) != now.get(name)
         ] or [
             "Its inputs and library versions are unchanged, so the processor may compute otherwise."
         ]

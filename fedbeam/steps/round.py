@@ -1,10 +1,12 @@
-"""One round, from its shards to its commit: fold, merge, apply, commit.
+"""One round, from its shards to its commit: fold, drop outliers, merge, apply, commit.
 
 Each function may run twice, even at once, so it writes only under names of its own.
 """
 
+import bisect
 import collections
 import dataclasses
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from fedbeam.engine.aggregators import Aggregate, RetryShard
 from fedbeam.engine.server_step import State
+from fedbeam.engine.sizes import find_outliers
 from fedbeam.errors import (
     CorruptRunError,
     DataError,
@@ -23,6 +26,7 @@ from fedbeam.errors import (
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import commits, lineage, paths, records
 from fedbeam.runs.attempts import Attempt, Partial, Shard
+from fedbeam.runs.history import encode_metrics
 from fedbeam.runs.records import Commit, RoundRecord, StoredFile, Verdicts
 from fedbeam.runs.uploads import FileList, client_name
 from fedbeam.steps import overflow
@@ -39,20 +43,20 @@ class RoundOutputs:
     moved: float | None
 
 
-def fold_shard(shard: Shard, rejected: dict[str, str] | None = None) -> Partial:
-    """Checks and adds a shard's uploads, but for the `rejected` ones, and stores the partial.
+def fold_shard(shard: Shard, earlier: Verdicts | None = None) -> Partial:
+    """Checks and adds a shard's uploads, and stores the partial.
 
-    The result is that of the good uploads alone, bit for bit. A replay keeps the old verdicts.
+    The result is that of the good uploads alone, bit for bit. Those that `earlier` verdicts reject
+    are not read again. In a replay, those are the committed verdicts.
     """
     attempt, careful = shard.attempt, False
     try:
-        task = _task(attempt)
-        if shard.committed:
-            rejected = attempt.run.read_record(shard.committed, Verdicts).reasons
-        reasons = dict(rejected or {})
+        if shard.committed and not earlier:
+            earlier = attempt.run.read_record(shard.committed, Verdicts)
+        reasons = dict(earlier.reasons) if earlier else {}
         while True:
             try:
-                return _fold(task, shard, reasons, careful)
+                return _fold(shard, earlier, reasons, careful)
             except RetryShard:
                 careful = True
     except (MissingFileError, CorruptRunError) as error:  # Trying again would not help.
@@ -62,32 +66,61 @@ def fold_shard(shard: Shard, rejected: dict[str, str] | None = None) -> Partial:
         raise
 
 
-def _fold(task: Task, shard: Shard, reasons: dict[str, str], careful: bool) -> Partial:
-    attempt, listing = shard.attempt, shard.read_listing()
+def _fold(
+    shard: Shard, earlier: Verdicts | None, reasons: dict[str, str], careful: bool
+) -> Partial:
+    attempt, listing, is_replay = shard.attempt, shard.read_listing(), bool(shard.committed)
+    task, seed = _task(attempt), _seed(attempt, f"shard {shard.position}")
     files = {path: size for path, size in listing.uploads.items() if path not in reasons}
-    validator, seed = task.validator(careful), _seed(attempt, f"shard {shard.position}")
-    sizes, checksums, found = dict(listing.uploads), dict.fromkeys(listing.uploads, 0), {}
+    counted = earlier.accepted(listing) if earlier and not is_replay else {}
+    lengths = dict(zip(listing.uploads, earlier.sizes, strict=True) if earlier else listing.uploads)
+    validator, checksums, sizes, rejected = task.validator(careful), {}, [], {}
 
     with task.aggregator.fold(seed, careful) as fold, np.errstate(all="ignore"):
         uploads = fold.read(FileList(attempt.uploads, files, task.upload_limit))
         for path, upload in zip(files, uploads, strict=True):
-            sizes[path] = None if isinstance(upload, DataError) else len(upload)
+            lengths[path] = None if isinstance(upload, DataError) else len(upload)
             try:
                 update = validator.open(upload)
-                if not shard.committed:
-                    validator.check(update)
+                if counted and counted[path] != (lengths[path], update.checksum):
+                    raise DataError(overflow.CHANGED)
+                measured = [] if is_replay else validator.check(update)
                 fold.add(update)
-                checksums[path] = update.checksum
             except DataError as error:
-                found[path] = str(error)
+                rejected[path] = str(error)
+                continue
             except RetryShard as retry:
-                if retry.args:
-                    reasons[path] = str(retry)
+                reasons.update({path: str(retry)} if retry.args else {})
                 raise
-        content, overflowed = fold.finish() if len(found) < len(files) else (b"", [])
+            checksums[path] = update.checksum
+            sizes.append(measured)
+        content, overflowed = fold.finish() if checksums else (b"", [])
 
-    verdicts = Verdicts(list(sizes.values()), list(checksums.values()), reasons | found)
-    return shard.store(content, verdicts, overflowed)
+    in_order = [checksums.get(path, 0) for path in lengths]
+    verdicts = Verdicts(list(lengths.values()), in_order, reasons | rejected)
+    partial = shard.store(content, verdicts, overflowed)
+    return dataclasses.replace(partial, sizes=np.array(sizes, float)) if any(sizes) else partial
+
+
+def compare_sizes(partials: Sequence[Partial]) -> list[tuple[Partial, dict[int, str]]]:
+    """Returns each of a round's partials with the outliers that it must lose."""
+    measured = [partial.sizes for partial in partials if partial.sizes is not None]
+    outliers = {}
+    if measured and not any(partial.error for partial in partials):
+        rules = _task(partials[0].shard.attempt).size_rules
+        outliers = find_outliers(np.concatenate(measured), rules)
+    return _by_partial([dataclasses.replace(p, sizes=None) for p in partials], outliers)
+
+
+def refold(partial: Partial, rejected: dict[int, str]) -> Partial:
+    """Returns the partial less some of its accepted uploads. Without any, nothing is read."""
+    if not rejected:
+        return partial
+    verdicts = partial.read_verdicts()
+    accepted = list(verdicts.accepted(partial.shard.read_listing()))
+    reasons = verdicts.reasons | {accepted[place]: why for place, why in rejected.items()}
+    folded = fold_shard(partial.shard, dataclasses.replace(verdicts, reasons=reasons))
+    return dataclasses.replace(folded, sizes=None)
 
 
 def merge(task: Task, partials: Sequence[Partial]) -> Aggregate:
@@ -114,10 +147,10 @@ def apply(partials: Sequence[Partial]) -> RoundOutputs:
         step = task.server_step.apply(_state(attempt), aggregate, _seed(attempt, "server"))
     except SumOverflowError as error:
         blamed = overflow.find_overflowing(task, partials, error.totals)
-        return apply(list(map(_without, partials, blamed)))
+        return apply([refold(*each) for each in _by_partial(partials, blamed)])
     del aggregate  # It may be gigabytes.
     state = task.server_step.prepare(step.savepoint, _seed(attempt, "prepare"))
-    files = {**state_files(state), paths.METRICS: step.metrics_json()}
+    files = {**state_files(state), paths.METRICS: encode_metrics(step.metrics)}
     return RoundOutputs(files, list(partials), step.moved)
 
 
@@ -179,11 +212,16 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
     )
 
 
-def _without(partial: Partial, rejected: dict[str, str]) -> Partial:
-    """Returns the partial less these uploads. Only a shard that loses one is folded again."""
-    if not rejected:
-        return partial
-    return fold_shard(partial.shard, partial.read_verdicts().reasons | rejected)
+def _by_partial(
+    partials: Sequence[Partial], rejected: dict[int, str]
+) -> list[tuple[Partial, dict[int, str]]]:
+    """Turns places among the round's accepted uploads into places within each partial."""
+    starts = list(itertools.accumulate((partial.accepted for partial in partials), initial=0))
+    found: list[dict[int, str]] = [{} for _ in partials]
+    for place, reason in rejected.items():
+        position = bisect.bisect(starts, place) - 1
+        found[position][place - starts[position]] = reason
+    return list(zip(partials, found, strict=True))
 
 
 def _task(attempt: Attempt) -> Task:

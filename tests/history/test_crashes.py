@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import pathlib
+import re
 import subprocess
 import sys
 import threading
@@ -93,6 +94,7 @@ def test_a_crash_at_any_point_of_init_leaves_a_run_or_room_for_one(tmp_path):
             MOMENTUM.init(broken)
         with contextlib.suppress(RunError):
             MOMENTUM.init(broken)
+        assert broken.exists("clients/000001/client_init.ckpt")
         upload(broken, 1)
 
         fedbeam.run_round(broken)
@@ -100,6 +102,77 @@ def test_a_crash_at_any_point_of_init_leaves_a_run_or_room_for_one(tmp_path):
         assert published(broken) == published(whole)
         if not fault.struck:
             break
+
+
+def two_rounds(folder):
+    MOMENTUM.init(folder)
+    for round in (1, 2):
+        upload(folder, round)
+        fedbeam.run_round(folder)
+
+
+def contents(folder):
+    """The files, less the names and bytes that differ between any two tries."""
+    names = {re.sub("[0-9a-f]{16}", "", name) for name in folder.list()}
+    return {name for name in names if "/attempts/" not in name}, published(folder)
+
+
+WRITING_COMMANDS = {
+    "fork": lambda run, new: fedbeam.fork(run, new, 2),
+    "redo": lambda run, new: fedbeam.fork(run, new, 2, ["client-0"]),
+    "expire": lambda run, new: fedbeam.expire(new, 0, 1, yes=True),
+    "export": lambda run, new: fedbeam.export(run, new / "model.npz"),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["fork", "expire", "export", pytest.param("redo", marks=pytest.mark.slow)]
+)
+def test_a_command_killed_at_any_storage_call_is_finished_by_itself(name, tmp_path):
+    command, parent = WRITING_COMMANDS[name], open_folder(tmp_path)
+    two_rounds(parent)
+
+    def target(label):
+        folder = open_folder(f"faulty://{tmp_path}/{label}")
+        folder.write_all(snapshot(tmp_path) if name == "expire" else {})
+        return folder
+
+    command(parent, whole := target("whole"))
+    for call in itertools.count():
+        broken = target(call)
+        with failing(Fault(call, "after", True)) as fault, contextlib.suppress(FedbeamError):
+            command(parent, broken)
+        command(parent, broken)
+        assert contents(broken) == contents(whole), call
+        if not fault.struck:
+            break
+
+
+def test_a_finished_fork_is_not_taken_for_another(tmp_path):
+    two_rounds(open_folder(run := tmp_path / "run"))
+    fedbeam.fork(run, tmp_path / "new", 2, ["client-0"])
+    before = snapshot(tmp_path / "new")
+
+    for round, exclude in [(2, ["client-1"]), (2, []), (1, ["client-0"])]:
+        with pytest.raises(RunError, match="already holds a run"):
+            fedbeam.fork(run, tmp_path / "new", round, exclude)
+
+    assert snapshot(tmp_path / "new") == before
+
+
+def test_failed_and_killed_attempts_do_not_pile_up(tmp_path, monkeypatch):
+    MOMENTUM.upload(MOMENTUM.init(tmp_path), 1)
+    attempts = tmp_path / "private" / "attempts" / "000001"
+    for _ in range(3):
+        with monkeypatch.context() as patch, pytest.raises(StorageError):
+            patch.setattr("os.preadv", lambda *_: (_ for _ in ()).throw(OSError("bad sector")))
+            fedbeam.run_round(tmp_path)
+    assert not list(attempts.iterdir())
+
+    fedbeam.begin_round(tmp_path)  # As a killed driver leaves it.
+    winner = fedbeam.run_round(tmp_path).commit.attempt
+
+    assert [path.name for path in attempts.iterdir()] == [winner]
 
 
 def test_a_storage_error_never_counts_against_a_client(tmp_path, monkeypatch):

@@ -4,9 +4,13 @@ Only the public functions and the commands are used, so that no change inside ca
 """
 
 import hashlib
+import io
 import json
+import os
 import pathlib
 import shutil
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -130,3 +134,29 @@ def test_its_evaluations_are_kept(run):
     evaluations = fedbeam.status(run, all=True).evaluations
 
     assert [(each.name, each.round) for each in evaluations] == [("held-out", r) for r in range(3)]
+
+
+@pytest.mark.tff
+@pytest.mark.parametrize("name", ["v2"])
+def test_that_release_never_adds_a_round_to_anything_of_format_2(run, expected, tmp_path):
+    release = subprocess.run(["git", "archive", "fef1762"], cwd=ARCHIVE.parents[2], stdout=-1)
+    if release.returncode:
+        pytest.skip("this checkout lacks the history that holds that release")
+    with tarfile.open(fileobj=io.BytesIO(release.stdout)) as archive:
+        archive.extractall(old := tmp_path / "release", filter="data")
+    case = Case(expected["case"])
+    new = case.init(tmp_path / "new")
+    last = fedbeam.status(run).round
+    fedbeam.run_round(run, last + 1, case.updates(1))
+
+    for folder, round in [(run, last + 2), (new, 1)]:
+        case.upload(folder, round)
+        before = snapshot(folder)
+        done = subprocess.run(
+            [sys.executable, "-m", "fedbeam", "round", folder],
+            cwd=old,
+            env=os.environ | {"PYTHONPATH": str(old)},
+            capture_output=True,
+        )
+        assert (done.returncode, done.stderr[:9]) == (1, b"fedbeam: ")
+        assert snapshot(folder) == before

@@ -6,7 +6,6 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.engine.server_step import StepResult
 from fedbeam.errors import CorruptRunError
 from fedbeam.runs import records
 from fedbeam.runs.run import Run
@@ -127,7 +126,7 @@ def test_a_lost_commit_is_not_taken_for_the_end_of_the_run(run):
 def test_other_library_versions_are_named_when_nothing_else_explains(run, monkeypatch):
     reseal(run, 3, versions={"tensorflow": "0.1"})
     assert fedbeam.replay(run).ok
-    monkeypatch.setattr(StepResult, "metrics_json", lambda _: b"{}")
+    monkeypatch.setattr("fedbeam.steps.round.encode_metrics", lambda _: b"{}")
 
     assert "ran with tensorflow 0.1" in differing(run)[3]
 

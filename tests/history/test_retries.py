@@ -6,9 +6,11 @@ import pytest
 
 import fedbeam
 from fedbeam.errors import RunError
+from fedbeam.runs import records
 from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
 
 CASE = Case("count_sum-v1")
+COMMIT = "rounds/000001/commit.json"
 FORMAT_1 = pathlib.Path(__file__).parents[1] / "data" / "format-1"
 
 
@@ -59,15 +61,27 @@ def test_the_runs_other_folders_are_no_updates(folder, tmp_path):
         ["watch", "--goal=2"],
     ],
 )
-def test_a_newer_format_is_refused_before_any_write(command, tmp_path, cli):
+@pytest.mark.parametrize(
+    ("file", "change", "named"),
+    [
+        ("run.json", lambda info: info.update(format_version=3), "format version 3"),
+        ("run.json", lambda info: info["settings"].update(epsilon_budget=0), "epsilon_budget"),
+        ("run.json", lambda info: info["features"].append("telepathy"), "telepathy"),
+        (COMMIT, lambda commit: commit["config"]["settings"].update(budget=0), "budget"),
+        (COMMIT, lambda commit: commit["features"].append("telepathy"), "telepathy"),
+    ],
+)
+def test_what_is_newer_is_refused_before_any_write(command, file, change, named, tmp_path, cli):
     CASE.upload(CASE.train(tmp_path, 1), 2)
-    info = json.loads((tmp_path / "run.json").read_text())
-    (tmp_path / "run.json").write_text(json.dumps(info | {"format_version": 3}))
+    fields = json.loads((tmp_path / file).read_text())
+    del fields["seal"]
+    change(fields)
+    (tmp_path / file).write_bytes(records.dump_with_hash(fields))
     before = snapshot(tmp_path)
 
     done = cli(command[0], tmp_path, *command[1:])
 
-    assert (done.status, "Upgrade fedbeam" in done.err) == (1, True)
+    assert (done.status, named in done.err, "Upgrade fedbeam" in done.err) == (1, True, True)
     assert snapshot(tmp_path) == before
 
 

@@ -52,8 +52,8 @@ def bad_uploads(run):
         "row-again": ({"w": np.ones((1, 4), "f4")}, "update/w is float32[1, 4]"),
         "nan": ({"w": one_nan}, "update/w holds NaN"),
         "infinity": ({"w": np.full((3, 4), -np.inf, "f4")}, "update/w holds infinity"),
-        "huge-1": ({"w": np.full((3, 4), 3e38, "f4")}, "overflows"),
-        "huge-2": ({"w": np.full((3, 4), 3e38, "f4")}, "overflows"),
+        "huge-1": ({"w": np.full((3, 4), 3e38, "f4")}, "a million times"),
+        "huge-2": ({"w": np.full((3, 4), 3e38, "f4")}, "a million times"),
         "huge-count": ({"count": np.int64(2**63 - 1)}, "update/count"),
         "large": (bytes(9 << 20), "too large"),
         "bomb": (gzip.compress(bytes(20 << 20)), "too large"),
@@ -95,12 +95,6 @@ def test_a_nan_early_in_a_long_shard_is_found(kind, tmp_path):
     run.upload({f"c{n:03d}": np.nan if n in (3, 140) else n for n in range(150)})
 
     assert_as_if_excluded(run.folder, ["c003", "c140"])
-
-
-def test_two_huge_uploads_do_not_outvote_one_ordinary(tmp_path):
-    run = sum_run(tmp_path / "run").upload({"a": 3e38, "b": 3e38, "c": 1})
-
-    assert assert_as_if_excluded(run.folder, ["a", "b"]).metrics == {"server/sum": 1}
 
 
 def test_bad_weights_are_rejected(tmp_path):
@@ -293,3 +287,26 @@ def test_a_device_does_not_choose_the_length_of_its_reason(tmp_path):
     run = sum_run(tmp_path).upload({"a": 1, "b": {"x" * 100_000: np.ones(())}})
 
     assert len(run.round().rejected["b"]) < 200
+
+
+@pytest.mark.parametrize(
+    "name", ["no\u00a0break", "tab\there", "zero\u200bwidth", os.fsdecode(b"latin-\xe9"), "end "]
+)
+def test_excluding_takes_a_name_as_status_prints_it(name, tmp_path, cli):
+    sum_run(tmp_path).upload({f"{name}.ckpt": 1, "other": 10})
+    row = next(r for r in cli("status", tmp_path, "--round", 1).out.splitlines()[3:] if r[0] != "o")
+
+    done = cli("round", tmp_path, "--json", "--exclude", row.partition("waiting")[0].rstrip())
+
+    assert json.loads(done.out)["metrics"] == {"server/sum": 10}
+
+
+def test_an_upload_that_was_finished_after_its_rejection_does_not_spoil_a_replay(tmp_path):
+    run = sum_run(tmp_path)
+    whole, path = run.encode(5), run.uploads / "slow"
+    assert run.upload({"a": 1, "slow": whole[:50]}).round().rejected.keys() == {"slow"}
+
+    path.write_bytes(whole)
+    assert fedbeam.replay(tmp_path).ok
+    path.unlink()
+    assert fedbeam.replay(tmp_path).ok

@@ -6,6 +6,7 @@ import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import say, table
 from fedbeam.cli.views import file_rows
+from fedbeam.runs.config import OUTLIER_FACTOR
 
 EXAMPLE = "fedbeam init runs/digits --plan plan.pb --checkpoint initial.ckpt --min-clients 10"
 
@@ -42,6 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="reject larger uploads (default: what `fedbeam check` shows)",
     )
+    parser.add_argument(
+        "--outlier-factor",
+        type=factor,
+        default=OUTLIER_FACTOR,
+        metavar="F",
+        help="reject a delta over F times the others' median, if it is also over a tenth of the "
+        f"model; 0 or off turns this off (default: {OUTLIER_FACTOR:g})",
+    )
+
+
+def factor(text: str) -> float:
+    return 0 if text.lower() in ("off", "none") else float(text)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -55,6 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         wrap_integers=arguments.wrap_integers,
         shard_size=arguments.shard_size,
         max_upload_bytes=arguments.max_upload_bytes,
+        outlier_factor=arguments.outlier_factor,
         storage_options=arguments.storage_options,
     )
     uploads = ("uploads go to", f"{arguments.run.rstrip('/')}/uploads/000001/")

@@ -64,7 +64,7 @@ class Aggregator(Protocol):
         """Returns the aggregate of `count` updates, or raises SumOverflowError."""
 
     def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:
-        """Returns, by tensor, how much of the range of these totals an update takes alone."""
+        """Returns, by tensor, the largest magnitude that an update adds to these totals."""
 
     def explain_overflow(self, totals: Collection[str]) -> str:
         """Returns the message for totals that overflow although no upload is to blame."""

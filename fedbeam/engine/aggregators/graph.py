@@ -7,7 +7,7 @@ from fedbeam.checkpoints import Tensors
 from fedbeam.checkpoints.tensors import newly_non_finite
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Fold, RetryShard
-from fedbeam.engine.aggregators.sums import SumAggregator, Sums, share_of_range
+from fedbeam.engine.aggregators.sums import SumAggregator, Sums, peak
 from fedbeam.engine.plans.v1 import ShardSession, V1Plan
 from fedbeam.errors import DataError, GraphError
 from fedbeam.formats.update import Update
@@ -46,7 +46,7 @@ class GraphAggregator(SumAggregator):
     def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:
         peaks = super().peaks(update, totals)
         if len(peaks) < len(totals):
-            peaks |= {n: share_of_range(v, v.dtype) for n, v in self.try_alone(update).items()}
+            peaks |= {n: peak(v) for n, v in self.try_alone(update).items()}
         return peaks
 
 

@@ -44,7 +44,7 @@ class SumAggregator:
 
     def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:
         return {
-            each.source.name: share_of_range(update.tensor(each.source.name), each.total.dtype)
+            each.source.name: peak(update.tensor(each.source.name))
             * (float(update.tensor(each.weight)) if each.weight else 1)
             for each in self._aggregation.accumulators
             if each.total.name in totals
@@ -55,7 +55,7 @@ class SumAggregator:
         names = sorted(f"{each.source.name} ({each.total.dtype})" for each in known) or totals
         wraps = sum(a.may_wrap and a.total.dtype.kind in "iu" for a in known) == len(totals)
         return (
-            f"The sum of {', '.join(list(names)[:5])} overflows, and no few uploads are to blame. "
+            f"The sum of {', '.join(list(names)[:5])} overflows, and no upload is to blame. "
             "Use a plan with a wider dtype, or fewer clients in a round"
             + (", or start the run with --wrap-integers." if wraps else ".")
         )
@@ -177,11 +177,10 @@ class _TensorGroup:
             start += each.start.size
 
 
-def share_of_range(values: np.ndarray, dtype: np.dtype) -> float:
-    """Returns the largest finite magnitude among the values, as a share of the dtype's largest."""
-    largest = np.iinfo(dtype).max if dtype.kind in "iu" else np.finfo(dtype).max
+def peak(values: np.ndarray) -> float:
+    """Returns the largest finite magnitude among the values."""
     magnitudes = abs(values.astype(np.result_type(values, float)))
-    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))) / float(largest)
+    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
 
 
 def _add(groups: list[_TensorGroup], update: Update) -> None:

@@ -54,7 +54,7 @@ Symbol = Given | Held | Sum | Constant | _Handle | None
 """`None` is a value that the trace cannot follow."""
 
 _Outputs = Mapping[int, Symbol]
-_SAVE_OPS = {"SaveSlices": 3, "Save": 2}  # Where the tensors start among the inputs.
+SAVE_OPS = {"SaveSlices": 3, "Save": 2}  # Where the tensors start among the inputs.
 
 
 class Trace:
@@ -110,8 +110,8 @@ class Trace:
             case [_Handle(variable), _] if op in ("AssignAddVariableOp", "AssignAdd"):
                 self.variables[variable] = Sum(frozenset(values))
                 return {0: self.variables[variable]}
-            case [_, Constant(names), *_] if op in _SAVE_OPS:
-                saved = zip(names, values[_SAVE_OPS[op] :], strict=True)
+            case [_, Constant(names), *_] if op in SAVE_OPS:
+                saved = zip(names, values[SAVE_OPS[op] :], strict=True)
                 self.saved |= {name.decode(): symbol for name, symbol in saved}
                 return {}
         if op == "IdentityN":
@@ -124,16 +124,22 @@ class Trace:
         return {}
 
     def _call(self, function: FunctionDef, inputs: list[Symbol]) -> _Outputs:
-        names = [argument.name for argument in function.signature.input_arg]
-        body = Graph(GraphDef(node=[*(NodeDef(name=name) for name in names), *function.node_def]))
+        names, nodes = function_body(function)
         arguments: dict[str, _Outputs] = {n: {0: s} for n, s in zip(names, inputs, strict=True)}
-        value = self._run(body.dependencies(body.nodes), arguments, {})
+        value = self._run(nodes, arguments, {})
         return dict(enumerate(value(function.ret[r.name]) for r in function.signature.output_arg))
 
     def _read(self, symbol: Symbol) -> Symbol:
         if isinstance(symbol, _Handle):
             return self.variables.get(symbol.variable, Held(symbol.variable))
         return symbol
+
+
+def function_body(function: FunctionDef) -> tuple[list[str], list[NodeDef]]:
+    """Returns the names of a function's arguments, and its nodes, each after its inputs."""
+    names = [argument.name for argument in function.signature.input_arg]
+    body = Graph(GraphDef(node=[*(NodeDef(name=name) for name in names), *function.node_def]))
+    return names, body.dependencies(body.nodes)
 
 
 def _constant(node: NodeDef) -> Symbol:

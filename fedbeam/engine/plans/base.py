@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,8 @@ from fedbeam.checkpoints.tensors import distance, newly_non_finite, state_names
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph, find_restores
+from fedbeam.engine.graphs.influence import Influence
+from fedbeam.engine.plans.deltas import find_meaning
 from fedbeam.engine.server_step import State, StepResult
 from fedbeam.errors import DataError, GraphError, PlanError, RoundError
 from fedbeam.privacy.seeds import Seed
@@ -44,6 +47,8 @@ class Plan(abc.ABC):
             role: (graph, [graph.node(root).name for root in roots if root])
             for role, (graph, roots) in self._find_roles().items()
         }
+        self.onednn = False
+        """Whether its graphs may use oneDNN. Set it before any of them runs."""
         self._runners: dict[Role, GraphRunner] = {}
 
     def prepare(self, savepoint: bytes, seed: Seed) -> State:
@@ -65,14 +70,14 @@ class Plan(abc.ABC):
         for name in newly_non_finite(before, after):
             raise RoundError(
                 f"The server step made {name} NaN or infinite. Find the uploads that stand out "
-                "and run the round again with --exclude, or use a plan that clips updates."
+                "and run the round again with --exclude, or lower the plan's learning rate."
             )
         return StepResult(savepoint, metrics, distance(before, after))
 
     def versions(self) -> dict[str, str]:
         from fedbeam.compat.tensorflow import arithmetic_settings
 
-        return arithmetic_settings()
+        return arithmetic_settings(self.onednn)
 
     @functools.cached_property
     def replayable(self) -> bool:
@@ -98,8 +103,15 @@ class Plan(abc.ABC):
 
     @functools.cached_property
     def aggregation(self) -> Aggregation:
+        state = self.state
         with refusals(self.name):
-            return self._analyse()
+            aggregation = self._analyse()
+            sources = {each.total.name: each.source for each in aggregation.accumulators}
+            others, variables = self._graph_totals()
+            meaning = find_meaning(
+                aggregation, self._server_influence(), state, sources | others, variables
+            )
+        return dataclasses.replace(aggregation, meaning=meaning)
 
     @functools.cached_property
     def state(self) -> dict[str, TensorSpec]:
@@ -115,7 +127,7 @@ class Plan(abc.ABC):
             from fedbeam.engine.graphs.runtime import GraphRunner
 
             with refusals(self.name):
-                self._runners[role] = GraphRunner(*self.roles[role])
+                self._runners[role] = GraphRunner(*self.roles[role], self.onednn)
         return self._runners[role]
 
     @property
@@ -140,6 +152,13 @@ class Plan(abc.ABC):
 
     @abc.abstractmethod
     def _analyse(self) -> Aggregation: ...
+
+    @abc.abstractmethod
+    def _server_influence(self) -> Influence: ...
+
+    def _graph_totals(self) -> tuple[dict[str, TensorSpec], dict[str, str]]:
+        """Returns the totals that a graph makes: each with its one tensor, or its variable."""
+        return {}, {}
 
     @abc.abstractmethod
     def _savepoint_readers(self) -> Iterable[str]: ...

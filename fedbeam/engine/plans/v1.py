@@ -14,6 +14,7 @@ from fedbeam.checkpoints.tensors import aligned_copy, newly_non_finite
 from fedbeam.engine.aggregation import Accumulator, Aggregation, SecureSum
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph, Restore, find_restores, variable_spec
+from fedbeam.engine.graphs.influence import Influence
 from fedbeam.engine.graphs.tracing import Constant, Given, Held, Sum, Symbol, Trace
 from fedbeam.engine.plans.base import Finalize, Plan, Role, Roles
 from fedbeam.engine.server_step import State
@@ -78,6 +79,24 @@ class V1Plan(Plan):
 
     def _analyse(self) -> Aggregation:
         return self.analysis.aggregation
+
+    def _server_influence(self) -> Influence:
+        savepoint, ops = self.message.server_savepoint, self.ops
+        start = [*_restore_ops(savepoint), ops.phase_init_op, *_merge_ops(ops)]
+        end = [[ops.apply_aggregrated_updates_op, *self.metrics.values()], _save_ops(savepoint)]
+        return Influence(self.roles["server"][0], [*([op] for op in start), *end])
+
+    def _graph_totals(self) -> tuple[dict[str, TensorSpec], dict[str, str]]:
+        graph, analysis, sources, variables = self.roles["shard"][0], self.analysis, {}, {}
+        ops = [*_accumulate_ops(self.ops), *_partial_ops(self.ops)] if analysis.held else []
+        shard = Influence(graph, ([op] for op in ops))
+        for total, variable in analysis.held.items():
+            made_of = [analysis.aggregation.inputs[name] for name in shard.sources([total])]
+            if len(made_of) == 1 and variable_spec(graph.node(variable)).admits(made_of[0]):
+                sources[total] = made_of[0]
+            elif made_of and variable in analysis.shard_variables:
+                variables[total] = variable
+        return sources, variables
 
     def _savepoint_readers(self) -> Iterable[str]:
         return [self.message.server_savepoint.saver_def.restore_op_name]
@@ -246,6 +265,9 @@ class _Analysis:
 
         reason = _graph_reason(others, added.other_ops | written.other_ops, bool(sums))
         self.aggregation = Aggregation(inputs, tuple(sums), reason)
+        saved = ((name, written.saved[name]) for name in others)
+        self.held = {name: symbol.variable for name, symbol in saved if isinstance(symbol, Held)}
+        """For each total that is no plain sum, its variable."""
         self.shard_variables = floats(other_variables(added))
         self.merge_variables = floats(other_variables(merged))
         starts = [started.variables.get(merged_into.get(each.total.name, "")) for each in sums]

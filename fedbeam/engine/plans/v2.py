@@ -12,6 +12,7 @@ from fedbeam.engine import intrinsics
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph
+from fedbeam.engine.graphs.influence import Influence
 from fedbeam.engine.plans.base import Finalize, Plan, Roles
 from fedbeam.engine.server_step import State
 from fedbeam.errors import RoundError
@@ -98,6 +99,10 @@ class V2Plan(Plan):
 
     def _analyse(self) -> Aggregation:
         return intrinsics.analyse(self._phase.aggregations)
+
+    def _server_influence(self) -> Influence:
+        graph, roots = self.roles["server"]
+        return Influence(graph, [roots])
 
     def _savepoint_readers(self) -> Iterable[str]:
         return self.roles["prepare"][0].nodes
