@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import tempfile
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -29,6 +28,7 @@ from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.serve import ServingWatcher
 from fedbeam.serving.server import DeviceServer
 from fedbeam.storage import Location, StorageOptions, open_folder
+from fedbeam.temporary import private_folder
 
 
 class FederatedContext(tff.program.FederatedContext):
@@ -72,7 +72,7 @@ class FederatedContext(tff.program.FederatedContext):
         server = DeviceServer(population_name, endpoint, retry_seconds=retry_seconds)
         with contextlib.ExitStack() as resources:
             if run is None:
-                run = resources.enter_context(tempfile.TemporaryDirectory(prefix="fedbeam-"))
+                run = resources.enter_context(private_folder())
             self._runs = ComputationRuns(open_folder(run, storage_options), clear_secure_sums)
             self._server = resources.enter_context(server)
             self._worker = resources.enter_context(contextlib.closing(Worker()))

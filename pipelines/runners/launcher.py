@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 
 import apache_beam as beam
@@ -24,6 +23,7 @@ from fedbeam.pipelines.runners.options import BeamOptions, parse_options, requir
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
 from fedbeam.storage import Folder, open_folder
+from fedbeam.temporary import private_folder
 
 _DIRECT_RUNNERS = ("", "direct", "switchingdirect", "fnapi")
 _OTHER_LOCAL_RUNNERS = ("bundlebaseddirect", "prism")
@@ -123,7 +123,7 @@ class Launcher:
     def scratch(self, run: Run, round: int) -> Iterator[Folder]:
         """A private folder that all workers reach. If we are killed, it expires with `round`."""
         if self.is_direct:
-            with tempfile.TemporaryDirectory(prefix="fedbeam-") as folder:
+            with private_folder() as folder:
                 yield open_folder(folder)
             return
         path = paths.scratch(round, records.new_id())

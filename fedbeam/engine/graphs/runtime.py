@@ -4,8 +4,6 @@ import contextlib
 import pathlib
 import re
 import secrets
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,6 +20,7 @@ from fedbeam.engine.graphs.select import SERVE_SLICES, Slices, replace_serve_sli
 from fedbeam.errors import GraphError, PlanError, StorageError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
+from fedbeam.temporary import private_folder
 
 # A session whose stateful ops are all among these is as good as new once its variables are gone.
 _RESETTABLE_OPS = CALL_OPS | {
@@ -225,10 +224,11 @@ class DiskFiles(MemoryFiles):
 
     def __init__(self) -> None:
         super().__init__()
-        self.folder = tempfile.mkdtemp(prefix="fedbeam-")
+        self._cleanup = contextlib.ExitStack()
+        self.folder = self._cleanup.enter_context(private_folder())
 
     def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._cleanup.close()
 
     def _write(self, path: str, content: bytes) -> None:
         try:

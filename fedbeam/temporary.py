@@ -1,0 +1,53 @@
+"""Temporary folders for private data, which do not outlast a killed process."""
+
+import contextlib
+import fcntl
+import glob
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+
+_PREFIX = "fedbeam-private-"
+# Nothing is ever written to its input, which ends when this process does.
+_DELETE_AFTER_US = ("/bin/sh", "-c", 'read _; rm -rf -- "$0"')
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[str]:
+    """Yields a new folder in TMPDIR that only its owner can read, and then deletes it.
+
+    If this process is killed, a child deletes it. If that is killed too, as with a whole container
+    or machine, the next call in any process does, as it finds the folder unlocked.
+    """
+    _delete_abandoned()
+    with contextlib.ExitStack() as stack:
+        folder = tempfile.mkdtemp(prefix=_PREFIX)
+        handle = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, handle)
+        with contextlib.suppress(OSError):  # Where no one can lock, no one takes it for abandoned.
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        with contextlib.suppress(FileNotFoundError):  # Some images have no shell.
+            child = subprocess.Popen(
+                [*_DELETE_AFTER_US, folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            stack.enter_context(child)
+            stack.callback(child.kill)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
+def _delete_abandoned() -> None:
+    for folder in glob.glob(f"{glob.escape(tempfile.gettempdir())}/{_PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # An empty one may be new, and about to be locked.
+            if os.fstat(handle).st_uid == os.geteuid() and os.listdir(handle):
+                shutil.rmtree(folder)
