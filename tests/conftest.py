@@ -1,6 +1,8 @@
+import gc
 import importlib.util
 import os
 import pathlib
+import sys
 
 import hypothesis
 import pytest
@@ -44,3 +46,10 @@ def cli(capsys):
         return Finished(status, *capsys.readouterr())
 
     return call
+
+
+def pytest_unconfigure():
+    """Stops the worker of TFF's default runtime, which TFF itself would leave running."""
+    if "tensorflow_federated" in sys.modules:
+        sys.modules["tensorflow_federated"].test.set_no_default_context()
+        gc.collect()

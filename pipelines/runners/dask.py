@@ -60,7 +60,7 @@ def run(job: beam.PTransform, name: str, options: PipelineOptions) -> None:
 
 def _restore_environment(before: dict[str, str]) -> None:
     """Undoes what Dask sets for its workers in the process that starts them."""
-    for name in config.get("distributed.nanny.pre-spawn-environ", {}):
+    for name in ["PYTHONHASHSEED", *config.get("distributed.nanny.pre-spawn-environ", {})]:
         if name in before:
             os.environ[name] = before[name]
         else:

@@ -106,3 +106,12 @@ def test_only_loopback_counts_as_this_machine(address, local):
     from fedbeam.pipelines.runners.options import parse_options
 
     assert is_on_this_machine(parse_options([f"--dask_client_address={address}"])) == local
+
+
+def test_our_own_cluster_leaves_the_environment_as_it_was(tmp_path, monkeypatch):
+    for name in ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "PYTHONHASHSEED"):
+        monkeypatch.delenv(name, raising=False)
+    folder, before = start(tmp_path), dict(os.environ)
+
+    assert fedbeam.run_round(folder, options=["--runner=DaskRunner"]).accepted == 12
+    assert dict(os.environ) == before

@@ -29,7 +29,7 @@ def test_workers_get_this_package_and_these_versions(gcs, name, dataflow):
     with zipfile.ZipFile(staged_wheel(dataflow.staging)) as wheel:
         assert (
             wheel.read("fedbeam/transforms/round.py")
-            == (ROOT / "transforms" / "rounds.py").read_bytes()
+            == (ROOT / "transforms" / "round.py").read_bytes()
         )
 
 
