@@ -17,7 +17,7 @@ PYTEST := pytest --numprocesses 2 --dist loadfile --quiet
 QUICK := tests/checkpoints tests/rounds/test_corpus.py tests/rounds/test_bad_uploads.py \
 	$(patsubst %,tests/history/test_%.py,expire fork replay retries)
 
-.PHONY: setup setup-tff demo digits-plan test test-current test-tff test-quick test-slow \
+.PHONY: setup setup-tff stores demo digits-plan test test-current test-tff test-quick test-slow \
 	test-slow-tff lint bench fuzz protos lock
 
 setup: $(READY)
@@ -40,6 +40,13 @@ $(TFF_READY): lock/tff.txt setup.py | $(BIN)/uv
 	$(BIN)/uv pip sync --quiet --python .venv-tff --compile-bytecode $<
 	$(BIN)/uv pip install --quiet --python .venv-tff --no-deps --editable .
 	touch $@
+
+# Real S3 servers. The tests that need them skip without them.
+stores: build/stores/bin/weed
+
+build/stores/bin/weed:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/build/stores" --channel conda-forge \
+		minio-server seaweedfs
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py

@@ -32,6 +32,10 @@ class TooLargeError(DataError):
     """A file is over its limit, before or after it is decompressed."""
 
 
+class UnreadableError(DataError):
+    """One file can never be read, although its storage works and we may read its folder."""
+
+
 class StorageError(FedbeamError):
     """Storage failed, also when asked again."""
 

@@ -14,6 +14,8 @@ from fedbeam.storage import Folder
 Outputs = Mapping[str, bytes]
 """A round's files, by the names in `paths`."""
 
+_proven_stores: set[tuple[str, str]] = set()
+
 
 def new_commit(
     round: int, config: RoundConfig, outputs: Outputs, versions: Mapping[str, str], **fields: Any
@@ -32,6 +34,7 @@ def new_commit(
 
 def try_commit(run: Run, commit: Commit, outputs: Outputs) -> Commit:
     """Returns the round's commit, published: this one, or the one that was there first."""
+    _prove_conditional_create(run.folder, paths.scratch(commit.round, records.new_id()))
     _stage(run.folder, commit, outputs)
     path, workspace = paths.commit(commit.round), _workspace(commit)
     # If this raises, the write may still have landed, so the staged files must stay.
@@ -161,14 +164,19 @@ def _publish(run: Run, commit: Commit, outputs: Outputs) -> None:
 
 
 def _prove_conditional_create(folder: Folder, workspace: str) -> None:
+    """Raises if the storage would let two writers create one file. A process asks only once."""
+    store = (folder.url, repr(folder.options))  # Two services may have a bucket of one name.
+    if folder.is_local or store in _proven_stores:  # A local file is created by a hard link.
+        return
     probe = f"{workspace}/probe"
     honoured = folder.create(probe, b"first") and not folder.create(probe, b"second")
-    folder.delete(workspace)
+    folder.delete(workspace, ["probe"])
     if not honoured:
         raise RunError(
             f"The storage behind {folder} ignores create-if-absent, so two drivers could both "
             "commit one round. Use local disk, GCS, or an S3 service with conditional writes."
         )
+    _proven_stores.add(store)
 
 
 def already_a_run(folder: Folder) -> RunError:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fedbeam.errors import CorruptRunError, RunError, UsageError
+from fedbeam.errors import CorruptRunError, RunError, StorageError, UsageError
 from fedbeam.runs import paths
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.records import Commit, ShardListing, Verdicts
@@ -104,10 +104,20 @@ def select_rounds(run: Run, wanted: Rounds, available: range) -> list[int]:
 
 def select_savepoints(run: Run, wanted: Rounds) -> list[int]:
     """Returns the rounds whose savepoints a user means, by default the last."""
-    last, expired = run.last_round(), Expiry.read(run).savepoints
+    last = run.last_round()
     available = range(run.info.first_round, last + 1)
     rounds = select_rounds(run, last if wanted is None else wanted, available)
-    if rounds and rounds[0] <= expired:
+    if (
+        not rounds
+        or rounds[0] == last
+        or run.folder.exists(paths.published(rounds[0], paths.SAVEPOINT))
+    ):
+        return rounds
+    try:
+        expired = Expiry.read(run).savepoints
+    except StorageError:  # An analyst may not read the marks, which are private.
+        expired = rounds[0]
+    if rounds[0] <= expired:
         raise RunError(
             f"The savepoint of round {rounds[0]} of {run} has expired. "
             f"Choose round {expired + 1} or a later one."

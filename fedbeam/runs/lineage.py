@@ -4,14 +4,12 @@ import contextlib
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from fedbeam.errors import FedbeamError, RunError
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
 from fedbeam.storage import Folder
-
-_OURS = (paths.UPLOADS, paths.CLIENTS, paths.ROUNDS, paths.PRIVATE)
 
 
 def run_name(url: str) -> str:
@@ -37,11 +35,15 @@ def note_source(run: Run, round: int, source: str) -> None:
     run.folder.write(f"{paths.SOURCES}/{_key(source)}-{round}", b"")
 
 
-def require_uncounted(run: Run, round: int, folder: Folder, uploads: Iterable[str]) -> None:
+def require_uncounted(run: Run, round: int, folder: Folder, uploads: Collection[str]) -> None:
     """Raises if the folder is, holds or lies in one that the run or its ancestors counted."""
-    subfolders = {parent for path in uploads for parent in _parents(path)}
-    candidates = [folder, *(folder / path for path in subfolders)]
-    candidates += [Folder(url) for url in _parents(folder.url)]
+    subfolders = {
+        parent for path in set(map(posixpath.dirname, uploads)) for parent in _with_parents(path)
+    }
+    urls = {*_with_parents(folder.url), *map(folder.locate, subfolders)}
+    for target in folder.link_targets(uploads):
+        urls.update(_with_parents(target))
+    candidates = list(map(Folder, urls))
     for relative, reusable_from in _relatives(run, round, folder):
         counted = _counting_round(relative, candidates)
         if counted is not None and counted < reusable_from:
@@ -52,7 +54,7 @@ def require_uncounted(run: Run, round: int, folder: Folder, uploads: Iterable[st
     inside = run.folder.relative_path(folder) or ""
     is_own = run.uploads(round).relative_path(folder) is not None
     holds_run = folder.relative_path(run.folder) is not None
-    if holds_run or (not is_own and inside.partition("/")[0] in _OURS):
+    if holds_run or (not is_own and inside.partition("/")[0] in paths.OWN):
         raise RunError(
             f"{folder} holds other files of the run than round {round}'s uploads. "
             "Leave out --updates, or name a folder with nothing else in it."
@@ -101,11 +103,10 @@ def _counting_round(run: Run, folders: list[Folder]) -> int | None:
     return None
 
 
-def _parents(path: str) -> Iterator[str]:
-    parent = posixpath.dirname(path)
-    if parent and parent != path:
-        yield parent
-        yield from _parents(parent)
+def _with_parents(path: str) -> Iterator[str]:
+    while path.strip("/"):
+        yield path
+        path = posixpath.dirname(path)
 
 
 def _key(source: str) -> str:

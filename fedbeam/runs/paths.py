@@ -23,6 +23,9 @@ CLIENT_INIT = "client_init.ckpt"
 SLICES = "slices"
 INTERMEDIATE = "intermediate_state.ckpt"
 
+OWN = (RUN, PLAN, UPLOADS, CLIENTS, ROUNDS, PRIVATE)
+"""All that fedbeam keeps directly in a run folder."""
+
 
 def numbered(prefix: str, round: int) -> str:
     return f"{prefix}/{round:06d}"

@@ -14,7 +14,8 @@ from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 
 
 def run_folder(location: Location, options: StorageOptions = None) -> Folder:
-    return open_folder(location, options, private=paths.PRIVATE)
+    folder = open_folder(location, options, private=paths.PRIVATE)
+    return folder.avoiding(folder, paths.OWN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +129,8 @@ class Run:
         """Opens another folder, with the run's storage options unless those are for elsewhere."""
         folder = open_folder(location)
         same = self.folder.is_local or folder.url.startswith(self.folder.url.split("/")[0])
-        return open_folder(location, self.folder.options) if same else folder
+        folder = open_folder(location, self.folder.options) if same else folder
+        return folder.avoiding(self.folder, paths.OWN)
 
     def _migrate(self, commit: dict) -> None:
         if "config" not in commit:  # In format 1, every round ran under the run's settings.

@@ -28,6 +28,11 @@ class ExpireResult:
     expired: list[Expired]
     outside: list[str]
     """Expired folders that lie outside the run, also by a link, and that only you can delete."""
+    kept: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    """Places that still hold some of the deleted data, each with the time until which the bucket
+    keeps it. That is `None` where it stays until someone with more rights deletes it."""
+    versions_unknown: bool = False
+    """Whether the bucket would not list old versions, so that it may still have some."""
 
 
 def expire(
@@ -39,6 +44,8 @@ def expire(
     storage_options: StorageOptions = None,
 ) -> ExpireResult:
     """Deletes old uploads, seeds, savepoints and abandoned attempts, and returns what they were.
+
+    In a bucket with versioning, it deletes their old versions too.
 
     Args:
         run: The run's path or URL.
@@ -63,7 +70,11 @@ def expire(
     newly = range(max(before.uploads, opened.info.first_round) + 1, expiry.uploads + 1)
     sources = (opened.resolve(opened.commit(round).uploads) for round in newly)
     outside = [str(folder) for folder in sources if opened.folder.relative_path(folder) is None]
+    # What was deleted before, such as each round's partial sums, may live on as old versions.
+    view = opened.folder.with_old_versions()
+    opened = dataclasses.replace(opened, folder=view or opened.folder)
     expired = []
+    kept: dict[str, str | None] = {}
     for files in list(find_expired(opened, expiry, head.round)):
         sizes = _sizes(opened, files)
         real = opened.open_beside(opened.folder.locate(files.path))  # It may be behind a link.
@@ -73,8 +84,8 @@ def expire(
         if sizes:
             expired.append(Expired(files.kind, files.round, files.path, len(sizes), sum(sizes)))
         if yes:
-            opened.folder.delete(files.path, files.names)
-    return ExpireResult(yes, expired, outside)
+            kept |= opened.folder.erase(files.path, files.names)
+    return ExpireResult(yes, expired, outside, kept, versions_unknown=view is None)
 
 
 def _sizes(run: Run, files: ExpiredFiles) -> Collection[int]:

@@ -127,7 +127,7 @@ def _changed_uploads(partials: Sequence[Partial]) -> Iterator[str]:
         then = attempt.run.read_record(partial.shard.committed, Verdicts).accepted(listing)
         now = then if partial.error else partial.read_verdicts().accepted(listing)
         for path in then:
-            if present is not None and path not in present:
+            if present is not None and path not in present and not attempt.uploads.exists(path):
                 yield f"The upload {attempt.uploads.locate(path)} is missing."
             elif now.get(path) != then[path]:
                 yield f"The upload {attempt.uploads.locate(path)} changed after it was counted."

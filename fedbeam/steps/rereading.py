@@ -19,7 +19,9 @@ def reread(
     The content and the update last only until the next is read.
     """
     present, validator = folder.list(), task.validator(False)
-    files = {path: size for path, (size, _) in accepted.items() if path in present}
+    files = {
+        path: size for path, (size, _) in accepted.items() if path in present or folder.exists(path)
+    }
     for path, upload in zip(files, FileList(folder, files, task.upload_limit), strict=True):
         try:
             update = validator.open(upload)

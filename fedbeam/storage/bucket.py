@@ -3,19 +3,22 @@
 import abc
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from fedbeam.compression import NO_LIMIT, gunzip
-from fedbeam.errors import DataError, StorageError, TooLargeError
-from fedbeam.storage.folder import Folder, Listing, retried
+from fedbeam.errors import DataError, StorageError, TooLargeError, UnreadableError
+from fedbeam.storage.folder import Content, Folder, Kept, Listing, retried
 from fedbeam.storage.readahead import read_ahead
 
 # Some systems allow a process only 256 open files.
 CONNECTIONS = 192
 
-Page = dict[str, Any]
+Entry = tuple[str, dict[str, Any]]
+"""A name, with its size and version. A delete marker has no size, and a cut-off name neither."""
+Page = tuple[list[Entry], Any]
+"""Some entries, and the token for the next ones if there are more."""
 
 _buckets_seen: set[str] = set()
 
@@ -54,6 +57,9 @@ class Download:
 class BucketFolder(Folder, abc.ABC):
     """A folder exists only through the files in it."""
 
+    old_versions: bool = dataclasses.field(default=False, compare=False)
+    """Whether listings have an entry for each version, of deleted objects too."""
+
     # A busy bucket refuses requests as a matter of course, and a round may make millions.
     attempts: ClassVar[int] = 9
     page_size: ClassVar[int]
@@ -83,52 +89,108 @@ class BucketFolder(Folder, abc.ABC):
 
     def read(self, path: str) -> bytes:
         download = self._start_download(path, NO_LIMIT).result()
-        assert download is not None
+        if not isinstance(download, Download):
+            raise StorageError(f"{self.locate(path)} is {download}. Store it again, or restore it.")
         return download.content()
 
-    def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
+    def read_each(self, files: Listing, limit: int) -> Iterator[Content]:
         for download in read_ahead(files, limit, self._start_download):
             try:
-                content = download.content(limit) if download else None
+                content = download.content(limit) if isinstance(download, Download) else download
             except TooLargeError:
                 content = None
             yield content
 
     @retried
     def list(self, path: str = "") -> Listing:
-        return {name: info["size"] for name, info in self._entries(path, "")}
+        return {name: info.get("size") for name, info in self._entries(path, "")}
 
     @retried
     def children(self, path: str = "") -> set[str]:
         return {name.removesuffix("/") for name, _ in self._entries(path, "/")} - {""}
 
+    def with_old_versions(self) -> Self | None:
+        view = dataclasses.replace(self, old_versions=True)
+        return view if view._may_list("") else None
+
+    def erase(self, path: str, names: Iterable[str] | None = None) -> Kept:
+        if not self.old_versions:
+            return super().erase(path, names)
+        wanted = None if names is None else set(names)
+
+        def versions() -> list[Entry]:
+            found = self._entries(path, "")
+            return [(f"{path}/{n}", info) for n, info in found if wanted is None or n in wanted]
+
+        self._for_each(self._erase_version, [each for each in versions() if "size" in each[1]])
+        left = versions()
+        locked = [(name, info) for name, info in left if "size" in info]
+        # A delete marker goes only once it hides nothing.
+        hiding = {name for name, _ in locked}
+        self._for_each(self._erase_version, [each for each in left if each[0] not in hiding])
+        ends = [self._locked_until(name, info) for name, info in locked]
+        ends += self._soft_deleted_until(path)
+        if not ends:
+            return {}
+        return {self.locate(path): None if None in ends else max(map(str, ends))}
+
+    @retried
+    def _may_list(self, path: str) -> bool:
+        try:
+            self._list_page(f"{self._name(path)}/".removeprefix("/"), "/", None)
+        except Exception as error:
+            if self._is_refusal(error):
+                return False
+            raise
+        return True
+
+    @retried
+    def _erase_version(self, path: str, info: dict[str, Any]) -> None:
+        try:
+            self._delete_version(self._name(path), info["version"])
+        except FileNotFoundError:
+            pass
+        except Exception as error:
+            if not self._is_refusal(error):
+                raise
+            if info["is_live"]:  # That may be allowed, and leaves it as an old version.
+                self._remove(path)
+
     def _find(self, path: str) -> dict[str, dict[str, Any]]:
-        return dict(self._entries(path, ""))
+        found: dict[str, dict[str, Any]] = {}
+        for name, info in self._entries(path, ""):
+            if "size" in info:
+                found[name] = {**info, "size": info["size"] + found.get(name, {}).get("size", 0)}
+        return found
 
-    def _entries(self, path: str, delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        prefix = f"{self._name(path)}/".removeprefix("/")
-        return ((name[len(prefix) :], info) for name, info in self._list_objects(prefix, delimiter))
-
-    def _pages(self, page: Callable[[str | None], Page], token_field: str) -> Iterator[Page]:
-        """Each is retried alone, or a long listing from a busy bucket would never end."""
-        ask = retried(lambda _folder, _path, token: _unless_missing(page, token))
-        token = None
-        while (found := ask(self, "", token)) is not None:
-            yield found
-            if not (token := found.get(token_field)):
+    def _entries(self, path: str, delimiter: str) -> Iterator[Entry]:
+        prefix, token = f"{self._name(path)}/".removeprefix("/"), None
+        while True:
+            entries, token = self._page(path, prefix, delimiter, token)
+            yield from ((name[len(prefix) :], info) for name, info in entries)
+            if not token:
                 return
-        raise StorageError(
-            f"The bucket {self.bucket} of {self} does not exist. Check its name, or create it."
-        )
 
-    def _start_download(self, path: str, most: int) -> Future[Download | None]:
+    @retried
+    def _page(self, path: str, prefix: str, delimiter: str, token: Any) -> Page:
+        """Each is retried alone, or a long listing from a busy bucket would never end."""
+        try:
+            return self._list_page(prefix, delimiter, token)
+        except FileNotFoundError:
+            raise StorageError(
+                f"The bucket {self.bucket} of {self} does not exist. Check its name, or create it."
+            ) from None
+
+    def _start_download(self, path: str, most: int) -> Future[Download | UnreadableError | None]:
         fs = self._connected(path)
 
-        async def download() -> Download | None:
+        async def download() -> Download | UnreadableError | None:
             attempt = 0
             while True:
                 try:
                     return await self._download(fs, self._name(path), most)
+                except UnreadableError as error:
+                    return error
                 except Exception as error:
                     attempt += 1
                     await asyncio.sleep(self.pause_after(error, path, attempt))
@@ -151,15 +213,23 @@ class BucketFolder(Folder, abc.ABC):
     def _has_object(self, name: str) -> bool: ...
 
     @abc.abstractmethod
-    def _list_objects(self, prefix: str, delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Names, with sizes and versions. A name that the delimiter cut short has neither."""
+    def _list_page(self, prefix: str, delimiter: str, token: Any) -> Page: ...
 
     @abc.abstractmethod
-    async def _download(self, fs: Any, name: str, most: int) -> Download | None: ...
+    async def _download(self, fs: Any, name: str, most: int) -> Download | None:
+        """Raises `UnreadableError` only if the reply blames the object, and not us or the store."""
 
+    @abc.abstractmethod
+    def _delete_version(self, name: str, version: str) -> None: ...
 
-def _unless_missing(page: Callable[[str | None], Page], token: str | None) -> Page | None:
-    try:
-        return page(token)
-    except FileNotFoundError:
+    @abc.abstractmethod
+    def _is_refusal(self, error: Exception) -> bool:
+        """Whether the store understood a request, and will not do it for us."""
+
+    def _locked_until(self, path: str, info: dict[str, Any]) -> str | None:
+        """Returns when a version that could not be deleted can be, if the store tells."""
         return None
+
+    def _soft_deleted_until(self, path: str) -> Iterable[str]:
+        """Returns when the store will drop each deleted object that it can still restore."""
+        return ()

@@ -14,15 +14,21 @@ from urllib.parse import quote
 
 import fsspec
 
-from fedbeam.errors import FedbeamError, MissingFileError, StorageError
+from fedbeam.errors import FedbeamError, MissingFileError, StorageError, UnreadableError
 from fedbeam.storage.readahead import read_ahead
 
 Listing = dict[str, int | None]
 """Paths below a folder, with their sizes where listing them gives those at no cost."""
 
+Content = bytes | memoryview | UnreadableError | None
+"""A file's bytes, the reason why it can never be read, or `None` if it is over the limit."""
+
+Kept = dict[str, str | None]
+"""Places that still hold deleted data, each with the time when that ends, if there is one."""
+
 _MAX_REQUESTS = 64
 _DELETES_AT_A_TIME = 10_000
-_VERSION_FIELDS = ("size", "generation", "ETag", "mtime", "created")
+_VERSION_FIELDS = ("size", "version", "ETag", "mtime", "created")
 _LONGEST_PAUSE = 8
 _LASTING_ERRORS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 _SECRET_KEY = re.compile("key|secret|token|pass|authorization", re.IGNORECASE)
@@ -89,6 +95,14 @@ class Folder:
         inside = f"{other.url}/".startswith(f"{self.url}/")
         return other.url[len(self.url) + 1 :] if inside else None
 
+    def avoiding(self, folder: "Folder", paths: Iterable[str]) -> "Folder":
+        """Returns this folder, with listings that follow no link to these paths of another."""
+        return self
+
+    def link_targets(self, paths: Iterable[str]) -> set[str]:
+        """Returns the folders in which these files really lie, where the storage has links."""
+        return set()
+
     @property
     def secrets(self) -> set[str]:
         """The values of those storage options that look like credentials."""
@@ -133,8 +147,8 @@ class Folder:
     def read(self, path: str) -> bytes:
         return self._fs.cat_file(self._key(path))
 
-    def read_each(self, files: Listing, limit: int) -> Iterator[bytes | memoryview | None]:
-        """Yields each file in order, valid until the next; `None` for one over `limit` bytes."""
+    def read_each(self, files: Listing, limit: int) -> Iterator[Content]:
+        """Yields each file in order, valid until the next. No more than `limit` bytes are read."""
 
         def read(path: str, most: int) -> bytes | None:
             return data if len(data := self.read(path)) <= most else None
@@ -147,7 +161,7 @@ class Folder:
 
     def open_each(
         self, files: Listing, limit: int, wants_open: Callable[[int], bool] | None
-    ) -> Iterator[bytes | memoryview | OpenFile | None]:
+    ) -> Iterator[Content | OpenFile]:
         """Like `read_each`, but local disk yields a file open and unread if its size is wanted."""
         return self.read_each(files, limit)
 
@@ -197,13 +211,28 @@ class Folder:
     @retried
     def delete(self, path: str, names: Iterable[str] | None = None) -> None:
         """Deletes the files `names` below `path`; by default, all that is there."""
-        remaining = iter(self._find(path) if names is None else names)
         prefix = f"{path}/" if path else ""
+        found = self._find(path) if names is None else names
+        self._for_each(self._remove, ((prefix + name,) for name in found))
+
+    def with_old_versions(self) -> "Self | None":
+        """Returns a view that lists what versioning keeps too, or `None` if we may not see that."""
+        return self
+
+    def erase(self, path: str, names: Iterable[str] | None = None) -> Kept:
+        """Deletes as `delete` does, with the old versions if this view has them.
+
+        Returns:
+            What the storage still holds of them.
+        """
+        self.delete(path, names)
+        return {}
+
+    def _for_each(self, request: Callable[..., None], arguments: Iterable[tuple]) -> None:
+        remaining = iter(arguments)
         with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
-            while batch := [
-                prefix + name for name in itertools.islice(remaining, _DELETES_AT_A_TIME)
-            ]:
-                list(pool.map(self._remove, batch))
+            while batch := list(itertools.islice(remaining, _DELETES_AT_A_TIME)):
+                list(pool.map(lambda each: request(*each), batch))
 
     @retried
     def _remove(self, path: str) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+import re
 from typing import Any, ClassVar
 
 import aiohttp
@@ -11,11 +11,13 @@ from gcsfs.retry import HttpError, NonRetryableError, validate_response
 from google.auth.exceptions import DefaultCredentialsError
 
 from fedbeam.compat.gcsfs import GcsFileSystem
-from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download
+from fedbeam.errors import UnreadableError
+from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download, Entry, Page
+from fedbeam.storage.folder import retried
 
 # gcsfs would wait for ever on a silent connection.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
-_LISTED_FIELDS = "items(name,size,generation),prefixes,nextPageToken"
+_CUSTOMER_KEY = re.compile(rb"EncryptedWithCustomerEncryptionKey|customer-supplied", re.IGNORECASE)
 _ONE_REQUEST_BYTES = 2**31
 
 
@@ -27,11 +29,18 @@ class GcsFolder(BucketFolder):
     )
 
     def is_transient(self, error: Exception) -> bool:
-        if isinstance(error, HttpError):
-            return not 400 <= int(error.code or 0) < 500 or int(error.code) in (408, 429)
+        if _status(error) == 401:  # gcsfs reports so a token that it failed to refresh, too.
+            return "Anonymous caller" not in str(error)
+        if _status(error):
+            return not 400 <= _status(error) < 500 or _status(error) in (408, 429)
         return super().is_transient(error) and not _is_denial(error)
 
     def remedy(self, error: Exception) -> str:
+        if _status(error) == 401 and self.is_transient(error):
+            return (
+                "Google took no token, or gave none. Check the connection and the clock, then run "
+                f"the command again. If your credentials have expired, {self.sign_in}."
+            )
         return super().remedy(PermissionError() if _is_denial(error) else error)
 
     @property
@@ -50,24 +59,54 @@ class GcsFolder(BucketFolder):
             return False
         return True
 
-    def _list_objects(self, prefix: str, delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _list_page(self, prefix: str, delimiter: str, token: Any) -> Page:
         # gcsfs's `find` keeps all the metadata of each object, and stops at ten million.
-        def page(token: str | None) -> dict[str, Any]:
-            query = {"prefix": prefix, "delimiter": delimiter or None, "pageToken": token}
-            shape = {"fields": _LISTED_FIELDS, "maxResults": self.page_size}
-            return self._fs.call("GET", "b/{}/o", self.bucket, json_out=True, **shape, **query)
+        versions = {"versions": "true"} if self.old_versions else {}
+        fields = "name,size,generation,timeDeleted"
+        found = self._list(fields, prefix, token, delimiter=delimiter or None, **versions)
+        entries: list[Entry] = [(name, {}) for name in found.get("prefixes") or ()]
+        for item in found.get("items") or ():
+            info = {"size": int(item.get("size", 0)), "version": item.get("generation")}
+            if self.old_versions:
+                info["is_live"] = not item.get("timeDeleted")
+            entries.append((item["name"], info))
+        return entries, found.get("nextPageToken")
 
-        for found in self._pages(page, "nextPageToken"):
-            yield from ((name, {}) for name in found.get("prefixes") or ())
-            for item in found.get("items") or ():
-                size = int(item.get("size", 0))
-                yield item["name"], {"size": size, "generation": item.get("generation")}
+    def _list(self, fields: str, prefix: str, token: str | None, **query: Any) -> dict[str, Any]:
+        query |= {"prefix": prefix, "pageToken": token, "maxResults": self.page_size}
+        fields = f"items({fields}),prefixes,nextPageToken"
+        return self._fs.call("GET", "b/{}/o", self.bucket, json_out=True, fields=fields, **query)
+
+    def _delete_version(self, name: str, version: str) -> None:
+        self._fs.call("DELETE", "b/{}/o/{}", self.bucket, name, generation=version)
+
+    def _is_refusal(self, error: Exception) -> bool:
+        return _is_forbidden(error)
+
+    @retried
+    def _soft_deleted_until(self, path: str) -> list[str]:
+        ends, token = set(), None
+        while True:
+            try:
+                found = self._list(
+                    "hardDeleteTime", f"{self._name(path)}/", token, softDeleted="true"
+                )
+            except (HttpError, ValueError) as error:
+                if isinstance(error, ValueError) or _status(error) == 400:
+                    return []  # The bucket has no soft delete.
+                raise
+            ends |= {item.get("hardDeleteTime") for item in found.get("items") or ()}
+            token = found.get("nextPageToken")
+            if not token:
+                return [f"{end[:19]}Z" for end in ends if end]
 
     async def _download(self, fs: Any, name: str, most: int) -> Download | None:
         async with fs.get_object(self.bucket, name) as reply:
             encoding = reply.headers.get("Content-Encoding")
             if not reply.ok:
                 complaint = Download(await reply.read(), encoding).content()
+                if reply.status == 400 and _CUSTOMER_KEY.search(complaint):
+                    raise UnreadableError("unreadable: encrypted with a key of its writer's")
                 validate_response(reply.status, complaint, name)
                 reply.raise_for_status()
             return await Download.collect(reply.content.iter_any(), encoding, most)
@@ -76,8 +115,14 @@ class GcsFolder(BucketFolder):
         self._fs.pipe_file(self._key(path), data, mode="create", chunksize=_ONE_REQUEST_BYTES)
 
 
+def _status(error: Exception) -> int:
+    return int(error.code or 0) if isinstance(error, HttpError) else 0
+
+
+def _is_forbidden(error: Exception) -> bool:
+    return _status(error) == 403 or (type(error) is OSError and str(error).startswith("Forbidden"))
+
+
 def _is_denial(error: Exception) -> bool:
-    if isinstance(error, HttpError):
-        return error.code in (401, 403)
-    forbidden = type(error) is OSError and str(error).startswith("Forbidden")
-    return forbidden or isinstance(error, DefaultCredentialsError | NonRetryableError)
+    has_no_credentials = isinstance(error, DefaultCredentialsError | NonRetryableError)
+    return has_no_credentials or _is_forbidden(error) or _status(error) == 401

@@ -1,14 +1,16 @@
 """Amazon S3 and its likes, through s3fs."""
 
 import dataclasses
-from collections.abc import Iterator
+import datetime
 from typing import Any, ClassVar
 
 from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
 from fsspec.config import apply_config
 
 from fedbeam.compat.s3fs import S3FileSystem
-from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download
+from fedbeam.errors import UnreadableError
+from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download, Entry, Page
+from fedbeam.storage.folder import retried
 
 # botocore's defaults are ten connections, and retries that would multiply with ours.
 _CONFIG = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
@@ -42,19 +44,58 @@ class S3Folder(BucketFolder):
             return False
         return True
 
-    def _list_objects(self, prefix: str, delimiter: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        def page(token: str | None) -> dict[str, Any]:
-            query = {"Prefix": prefix, "Delimiter": delimiter, "ContinuationToken": token}
-            given = {key: value for key, value in query.items() if value}
-            return self._call("list_objects_v2", MaxKeys=self.page_size, **given)
+    def _create(self, path: str, data: bytes, temp_dir: str | None) -> None:
+        # s3fs knows a failed condition only in Amazon's own words.
+        try:
+            self._call("put_object", Key=self._name(path), Body=data, IfNoneMatch="*")
+        except OSError as error:
+            if _code(error) in ("PreconditionFailed", "412"):
+                raise FileExistsError(path) from None
+            raise
 
-        for found in self._pages(page, "NextContinuationToken"):
-            yield from ((item["Prefix"], {}) for item in found.get("CommonPrefixes", ()))
-            for item in found.get("Contents", ()):
-                yield item["Key"], {"size": item["Size"], "ETag": item.get("ETag")}
+    def _list_page(self, prefix: str, delimiter: str, token: Any) -> Page:
+        query = {"Prefix": prefix, "Delimiter": delimiter, **(token or {})}
+        given = {key: value for key, value in query.items() if value}
+        method = "list_object_versions" if self.old_versions else "list_objects_v2"
+        found = self._call(method, MaxKeys=self.page_size, **given)
+        entries: list[Entry] = [(item["Prefix"], {}) for item in found.get("CommonPrefixes", ())]
+        for item in found.get("Contents", ()):
+            entries.append((item["Key"], {"size": item["Size"], "ETag": item.get("ETag")}))
+        for item in found.get("Versions", ()):
+            info = {"size": item["Size"], "version": item["VersionId"], "is_live": item["IsLatest"]}
+            entries.append((item["Key"], info))
+        for item in found.get("DeleteMarkers", ()):
+            entries.append((item["Key"], {"version": item["VersionId"], "is_live": False}))
+        marks = ("ContinuationToken", "KeyMarker", "VersionIdMarker")
+        token = {mark: found[f"Next{mark}"] for mark in marks if found.get(f"Next{mark}")}
+        return entries, token if found.get("IsTruncated", True) else None
+
+    def _delete_version(self, name: str, version: str) -> None:
+        self._call("delete_object", Key=name, VersionId=version)
+
+    def _is_refusal(self, error: Exception) -> bool:
+        # MinIO calls it an invalid request to delete a locked version.
+        return _code(error) in ("AccessDenied", "NotImplemented", "InvalidRequest")
+
+    @retried
+    def _locked_until(self, path: str, info: dict[str, Any]) -> str | None:
+        try:
+            found = self._call("head_object", Key=self._name(path), VersionId=info["version"])
+        except (PermissionError, FileNotFoundError):
+            return None
+        end = found.get("ObjectLockRetainUntilDate")
+        return end and f"{end.astimezone(datetime.UTC):%Y-%m-%dT%H:%M:%SZ}"
 
     async def _download(self, fs: Any, name: str, most: int) -> Download | None:
-        reply = await fs.get_object(self.bucket, name)
+        try:
+            reply = await fs.get_object(self.bucket, name)
+        except OSError as error:
+            if _code(error) == "InvalidObjectState":
+                raise UnreadableError("unreadable: archived") from None
+            is_invalid = _code(error) in ("InvalidRequest", "InvalidArgument")
+            if is_invalid and "encryption" in str(error).lower():
+                raise UnreadableError("unreadable: encrypted with a key of its writer's") from None
+            raise
         try:
             chunks = reply["Body"].iter_chunks(_CHUNK_BYTES)
             return await Download.collect(chunks, reply.get("ContentEncoding"), most)
@@ -64,3 +105,8 @@ class S3Folder(BucketFolder):
     def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
         fs = self._fs
         return fs.call_s3(method, fs.req_kw, Bucket=self.bucket, **arguments)
+
+
+def _code(error: Exception) -> str:
+    """Returns the store's own name for an error that s3fs has translated."""
+    return getattr(error.__cause__, "response", {}).get("Error", {}).get("Code", "")

@@ -34,6 +34,23 @@ def s3():
         yield store
 
 
+@pytest.fixture(scope="session")
+def minio():
+    with cloud.minio() as store:
+        yield store
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    with cloud.seaweedfs() as store:
+        yield store
+
+
+@pytest.fixture(params=["gcs", "s3", "minio", "seaweedfs"])
+def any_store(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(params=["gcs", "s3"])
 def store(request):
     return request.getfixturevalue(request.param)

@@ -82,15 +82,15 @@ def test_a_slow_rival_whose_files_expired_reports_the_winner(run):
 
 
 def test_an_interrupted_expiry_reads_as_expired_and_can_be_finished(run, monkeypatch):
-    delete = LocalFolder.delete
+    erase = LocalFolder.erase
 
     def fail_halfway(folder, path, names=None):
         if path == "uploads/000002":
             raise StorageError("gone")
-        delete(folder, path, names)
+        return erase(folder, path, names)
 
     with monkeypatch.context() as patch, pytest.raises(StorageError):
-        patch.setattr(LocalFolder, "delete", fail_halfway)
+        patch.setattr(LocalFolder, "erase", fail_halfway)
         fedbeam.expire(run, keep_uploads=1, yes=True)
 
     assert [each.status for each in fedbeam.replay(run).rounds] == ["expired"] * 3 + ["same"]

@@ -17,7 +17,12 @@ import sys
 class Settings:
     delay: float = 0.0
     refused_share: float = 0.0
+    most_refused: int = 1 << 60
     statuses: tuple = (429, 503)
+    body: str = ""
+    """That of each refusal."""
+    unconditional: bool = False
+    """Whether to drop the condition of each write, as some stores do."""
     only: str = ""
     """Requests whose first line lacks this text pass untouched."""
 
@@ -47,6 +52,8 @@ class Proxy:
                     )
                     stack.callback(upstream.close)
                     stack.callback(asyncio.create_task(relay(replies, writer)).cancel)
+                if self.settings.unconditional:
+                    head = re.sub(rb"(?i)\r\nif-none-match: \*|ifGenerationMatch=0", b"", head)
                 upstream.write(head + body)
 
     async def intercept(self, head, body):
@@ -62,10 +69,11 @@ class Proxy:
         self.counts["most_at_once"] = max(self.counts["most_at_once"], self.waiting)
         await asyncio.sleep(settings.delay)
         self.waiting -= 1
-        if self.random.random() >= settings.refused_share:
+        is_drawn = self.random.random() < settings.refused_share
+        if not is_drawn or self.counts["refused"] >= settings.most_refused:
             return None
         self.counts["refused"] += 1
-        return reply(self.random.choice(settings.statuses), b"")
+        return reply(self.random.choice(settings.statuses), settings.body.encode())
 
 
 def reply(status, body):

@@ -46,7 +46,18 @@ def run(arguments: argparse.Namespace) -> None:
         for kind, group in kinds.items()
     ]
     heading = "Deleted:" if result.deleted else "With --yes, this would delete:"
+    if result.kept:
+        heading = "Deleted, as far as the storage allows:"
     say(heading if rows else "Nothing to delete.", *table(rows, indent="  "))
+    if result.kept:
+        say("The storage still keeps data from these, which can be read or restored:")
+        for place, end in result.kept.items():
+            say(f"  {place}, until {end or 'someone with more rights deletes it'}")
+    if result.versions_unknown:
+        say(
+            "The bucket would not list old versions. If it has versioning, it keeps these files: "
+            "run this again with the rights to list and delete versions."
+        )
     if result.outside:
         say("These have expired too, but lie outside the run, so delete them yourself:")
         say(*(f"  {folder}" for folder in result.outside))
