@@ -107,7 +107,7 @@ class RefusedError(ServerError):
 
 
 class UnavailableError(FedbeamError):
-    """The server did not answer, and may do so later."""
+    """The server did not answer or had no room, and may do so later."""
 
     def __init__(self, message: str, may_have_acted: bool = True) -> None:
         super().__init__(message)

@@ -1,9 +1,13 @@
 """A device's HTTP calls."""
 
+import contextlib
+import random
 import ssl
 import textwrap
+import threading
+import time
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import requests
@@ -27,6 +31,7 @@ from fedbeam.protos import devices_pb2 as pb
 Kind = TypeVar("Kind", bound=Message)
 
 _TIMEOUTS = (10, 120)  # To connect, and between bytes.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5
 _LARGEST_DOWNLOAD = 1 << 31
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
@@ -37,9 +42,22 @@ class Download(NamedTuple):
 
 
 class Connection:
-    """Makes a device's calls, and turns each failure into an error that quotes no token."""
+    """Makes a device's calls, and turns each failure into an error that quotes no token.
 
-    def __init__(self, api_key: str | None = None, cafile: File = None) -> None:
+    It repeats a call that may succeed later, for `patience` seconds or until `stop` is set.
+    """
+
+    def __init__(
+        self,
+        api_key: str | None,
+        cafile: File,
+        patience: float,
+        stop: threading.Event,
+        on_warning: Callable[[str], None],
+    ) -> None:
+        self._patience, self._stop, self._on_warning = patience, stop, on_warning
+        self.may_have_acted = False
+        """Whether the server may have acted on a failed try of the last call."""
         self._key = {}
         if api_key is not None:
             self._key[protocol.API_KEY_HEADER] = protocol.check_api_key(api_key)
@@ -52,13 +70,20 @@ class Connection:
     def call(
         self, to: pb.ForwardingInfo, path: str, request: Message, reply: type[Kind], **names: str
     ) -> Kind:
-        url = f"{_url(to, path, names)}?%24alt=proto"
-        return parse(self._post(to, url, request.SerializeToString(), protocol.PROTOBUF), reply)
+        url, headers = f"{_url(to, path, names)}?%24alt=proto", self._headers(to, protocol.PROTOBUF)
+        body = igzip.compress(request.SerializeToString())
+        return parse(self._request("POST", url, headers, body).content, reply)
+
+    def notify(self, to: pb.ForwardingInfo, path: str, request: Message, **names: str) -> None:
+        """Makes a call on which nothing depends: once, and whatever comes of it."""
+        url, headers = f"{_url(to, path, names)}?%24alt=proto", self._headers(to, protocol.PROTOBUF)
+        with contextlib.suppress(FedbeamError):
+            self._try("POST", url, headers, igzip.compress(request.SerializeToString()))
 
     def upload(self, slot: pb.ByteStreamResource, upload: bytes) -> None:
         to = slot.data_upload_forwarding_info
-        url = _url(to, protocol.UPLOAD, {"resource": slot.resource_name})
-        self._post(to, f"{url}?upload_protocol=raw", upload, protocol.OCTETS)
+        url = _url(to, protocol.UPLOAD, {"resource": slot.resource_name}) + "?upload_protocol=raw"
+        self._request("POST", url, self._headers(to, protocol.OCTETS), igzip.compress(upload))
 
     def fetch(self, resource: pb.Resource) -> Download:
         headers: Mapping[str, str] = {}
@@ -74,13 +99,29 @@ class Connection:
         except DataError as error:
             raise ServerError(f"A download is unusable: {error}. Check the server.") from None
 
-    def _post(self, to: pb.ForwardingInfo, url: str, body: bytes, content_type: str) -> bytes:
-        headers = {**to.extra_request_headers, **self._key}
-        headers |= {"Content-Type": content_type, "Content-Encoding": "gzip"}
-        return self._request("POST", url, headers, igzip.compress(body)).content
+    def _headers(self, to: pb.ForwardingInfo, content_type: str) -> dict[str, str]:
+        body = {"Content-Type": content_type, "Content-Encoding": "gzip"}
+        return {**to.extra_request_headers, **self._key, **body}
 
     def _request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> requests.Response:
+        self.may_have_acted, end, pause = False, None, _FIRST_PAUSE
+        while True:
+            try:
+                return self._try(method, url, headers, body)
+            except UnavailableError as error:
+                self.may_have_acted |= error.may_have_acted
+                if end is None:
+                    end = time.monotonic() + self._patience
+                    self._on_warning(f"{error} Trying again for {self._patience:g} s.")
+                left = end - time.monotonic()
+                if left <= 0 or self._stop.wait(min(random.uniform(pause, 2 * pause), left)):
+                    raise
+                pause = min(2 * pause, _LONGEST_PAUSE / 2)
+
+    def _try(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
     ) -> requests.Response:
         host, local = check_secure(url)
         self._session.trust_env = not local  # A proxy cannot reach our loopback.

@@ -7,7 +7,6 @@ import importlib
 import logging
 import random
 import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import NoReturn, TypeVar
 
@@ -61,7 +60,7 @@ def run_device(
         data: A TFRecord file of examples, or one for each collection URI.
         rounds: How many rounds to take part in. By default there is no end.
         cafile: A PEM certificate authority to trust.
-        patience: The seconds after which to give up on a server that does not answer.
+        patience: For how many seconds to repeat a call that fails in a way that may pass.
         on_submit: Gets the task's name after each round that it took part in.
         on_warning: Gets a line about each outage and each missed round.
         stop: Ends the device once it is set. A task that is under way is finished first.
@@ -77,8 +76,7 @@ def run_device(
     check_secure(server)
     protocol.check_name("population", population)
     joined: set[str] = set()
-    window, down_since = protocol.retry_window(1), None
-    with contextlib.closing(Connection(api_key, cafile)) as connection:
+    with contextlib.closing(Connection(api_key, cafile, patience, stop, on_warning)) as connection:
         local = _LocalTraining(data)
         while not stop.is_set():
             try:
@@ -92,15 +90,12 @@ def run_device(
                     if session.take_part(task, local, on_warning):
                         joined.add(task.aggregation_id)
                         on_submit(task.task_name)
-                down_since = None
             except UnavailableError as error:
-                if down_since is None:
-                    down_since = time.monotonic()
-                    on_warning(f"{error} Trying again for {patience:g} s.")
-                if time.monotonic() - down_since >= patience:
-                    raise ServerError(
-                        f"{error} Check --server and that the server runs, or raise --patience."
-                    ) from None
+                if stop.is_set():
+                    break
+                raise ServerError(
+                    f"{error} Check --server and that the server runs, or raise --patience."
+                ) from None
             if rounds is not None and len(joined) >= rounds:
                 break
             stop.wait(_pause(window))
@@ -172,7 +167,8 @@ class DeviceSession:
         if self.check_in_response.HasField("rejection_info"):
             return None
         request = pb.StartTaskAssignmentRequest(resource_capabilities=_ABILITIES)
-        operation = self._call(protocol.START_TASK, request, pb.Operation)
+        to, names = self.check_in_response.task_assignment_forwarding_info, self._names()
+        operation = self.connection.call(to, protocol.START_TASK, request, pb.Operation, **names)
         response = _result(operation, pb.StartTaskAssignmentResponse)
         return response.task_assignment if response.HasField("task_assignment") else None
 
@@ -219,14 +215,15 @@ class DeviceSession:
         try:
             self.connection.upload(slot.resource, upload)
         except FedbeamError:
-            with contextlib.suppress(FedbeamError):
-                call(to, protocol.ABORT, pb.Empty(), pb.Empty, token=token)
+            names = {"aggregation": task.aggregation_id, "token": token}
+            self.connection.notify(to, protocol.ABORT, pb.Empty(), **names)
             raise
         request = pb.SubmitAggregationResultRequest(resource_name=slot.resource.resource_name)
         try:
             call(to, protocol.SUBMIT, request, pb.Empty, token=token)
-        except UnavailableError as error:
-            if not error.may_have_acted:
+        except RefusedError as error:
+            # A server whose tokens work only once refuses the repeat of a submit that it took.
+            if not (error.status == 401 and self.connection.may_have_acted):
                 raise
             on_warning(f"{error} The update may have counted, so it is not sent again.")
 
@@ -236,14 +233,11 @@ class DeviceSession:
             aggregation_id=task.aggregation_id,
             task_name=task.task_name,
         )
-        with contextlib.suppress(FedbeamError):  # Nothing depends on a report.
-            self._call(protocol.REPORT_TASK, report, pb.Empty)
+        to = self.check_in_response.task_assignment_forwarding_info
+        self.connection.notify(to, protocol.REPORT_TASK, report, **self._names())
 
-    def _call(self, path: str, request: Message, reply: type[Kind]) -> Kind:
-        response = self.check_in_response
-        names = {"population": self.population, "session": response.session_id}
-        to = response.task_assignment_forwarding_info
-        return self.connection.call(to, path, request, reply, **names)
+    def _names(self) -> dict[str, str]:
+        return {"population": self.population, "session": self.check_in_response.session_id}
 
 
 def _result(operation: pb.Operation, kind: type[Kind]) -> Kind:

@@ -1,61 +1,178 @@
-"""The web application: what its protocols share, and the status of each failure."""
+"""The web application: what its protocols share, and the reply and log line for each failure."""
 
-import dataclasses
-from collections.abc import Callable, Iterable
+import asyncio
+import logging
+import os
+import re
+import traceback
+from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
-from fedbeam.clients.addresses import AUTHORITY
-from fedbeam.errors import FedbeamError, RoundClosedError
+from fedbeam.clients.addresses import AUTHORITY, is_loopback
+from fedbeam.errors import FedbeamError, RoundClosedError, UnavailableError
+from fedbeam.serving.connections import Connection, Connections
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import OpenRound
 
+_SHUTDOWN_SECONDS = 2
+_IDLE_SECONDS = 620  # Longer than load balancers keep an idle connection.
+_QUIET_SECONDS = 60
+_TOKEN = re.compile(r"[0-9a-f]{40,}")
+_PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
+_BROKEN_REQUEST = (ConnectionError, HttpProcessingError, web.RequestPayloadError)
 
-@dataclasses.dataclass
+
+class ServerLog(logging.Handler):
+    """Passes on the warnings that devices can cause: each kind once a minute, with no secret."""
+
+    def __init__(self, on_warning: Callable[[str], None], api_key: str | None) -> None:
+        super().__init__(logging.WARNING)
+        self._on_warning, self._api_key = on_warning, api_key
+        self._repeats: dict[str, tuple[int, str]] = {}
+
+    def warn(self, kind: str, line: str) -> None:
+        line = _TOKEN.sub("***", line.replace(self._api_key, "***") if self._api_key else line)
+        line = " ".join(line.split())[:1000]
+        if kind in self._repeats:
+            self._repeats[kind] = (self._repeats[kind][0] + 1, line)
+            return
+        self._repeats[kind] = (0, line)
+        asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._tell_repeats, kind)
+        self._on_warning(line)
+
+    def fault(self, error: BaseException | None) -> None:
+        """Warns of an error that nothing expected, and of where it was raised."""
+        if error is None or isinstance(error, _BROKEN_REQUEST):
+            return
+        frames = traceback.extract_tb(error.__traceback__)[-3:]
+        where = ", ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in frames)
+        kind = f"{type(error).__name__} at {where}"
+        self.warn(kind, f"A request failed with status 500, by a fault of ours. {kind}: {error}")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.fault(record.exc_info[1] if record.exc_info else None)
+
+    def finish(self) -> None:
+        for kind in list(self._repeats):
+            self._tell_repeats(kind)
+
+    def _tell_repeats(self, kind: str) -> None:
+        count, line = self._repeats.pop(kind, (0, ""))
+        if count:
+            self._on_warning(f"{count:,} more like this: {line}")
+
+
 class ServerState:
     """What all of the server's handlers share."""
 
-    endpoint: Endpoint
-    limits: Limits
-    on_warning: Callable[[str], None]
-    port: int = 0
-    round: OpenRound | None = None
-    """Another thread replaces it, so a handler reads it once."""
+    def __init__(
+        self, endpoint: Endpoint, limits: Limits, on_warning: Callable[[str], None]
+    ) -> None:
+        self.endpoint, self.limits, self.on_warning = endpoint, limits, on_warning
+        self.log = ServerLog(on_warning, endpoint.api_key)
+        self.connections = Connections(limits)
+        self.reply_url: str | None = None
+        self.round: OpenRound | None = None
+        """Another thread replaces it, so a handler reads it once."""
+
+    def connection(self, request: web.BaseRequest) -> Connection:
+        return self.connections[request.protocol]
 
     def own_url(self, request: web.Request) -> str:
         """Returns the base URL that a reply to this request should name."""
-        if url := self.endpoint.reply_url(self.port):
-            return url
+        if self.reply_url:
+            return self.reply_url
         host = request.headers.get("Host", "")
         if not AUTHORITY.fullmatch(host):
             raise web.HTTPBadRequest(text="The Host header names no host.")
         return f"{self.endpoint.scheme}://{host}"
 
 
-def build_app(state: ServerState, routes: Iterable[web.RouteDef]) -> web.Application:
-    """Returns an application that serves the routes, and turns their errors into replies."""
-
-    @web.middleware
-    async def explain(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            return await handler(request)
-        except web.HTTPError as refusal:
-            status, text = refusal.status, refusal.text
-        except RoundClosedError as error:
-            status, text = 404, str(error)
-        except TimeoutError:
-            status, text = 408, "The body stopped arriving."
-        except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
-            status, text = 400, "The body was cut off."
-        except (FedbeamError, OSError) as error:  # The cause names paths: not for devices.
-            state.on_warning(f"A device was told to come back later. {error}")
-            status, text = 503, "The server cannot reach its storage. Try again later."
-        # Returned, not raised: aiohttp would keep the traceback, and the upload that it holds.
-        return web.Response(status=status, text=text)
-
-    app = web.Application(middlewares=[explain])
+async def start_app(state: ServerState, routes: Iterable[web.RouteDef]) -> web.AppRunner:
+    """Returns a runner whose `server` makes the protocol for a connection."""
+    app = web.Application()
     app.add_routes(routes)
-    return app
+    # aiohttp's own logger would quote each malformed request, tokens and all.
+    logger = logging.Logger(__name__)
+    logger.addHandler(state.log)
+    runner = web.AppRunner(
+        app,
+        logger=logger,
+        access_log=None,
+        auto_decompress=False,  # We inflate, with a limit.
+        read_bufsize=32 << 10,
+        max_headers=64,
+        max_field_size=4096,
+        keepalive_timeout=_IDLE_SECONDS,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+    )
+    await runner.setup()
+    assert runner.server is not None
+    route, new_request = runner.server.request_handler, runner.server.request_factory
+    runner.server.request_factory = lambda head, *rest: new_request(_without_host(head), *rest)
+    # A middleware would come too late: aiohttp fails on a malformed Expect header before those.
+    runner.server.request_handler = lambda request: _answer(state, route, request)
+    return runner
+
+
+def _without_host(head: RawRequestMessage) -> RawRequestMessage:
+    """Returns the head with a bare path as its target. aiohttp hangs on a malformed host."""
+    return head._replace(url=head.url.relative()) if head.url.is_absolute() else head
+
+
+async def _answer(
+    state: ServerState,
+    route: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
+    request: web.BaseRequest,
+) -> web.StreamResponse:
+    connection = state.connection(request)
+    connection.begin_request()
+    try:
+        _check_headers(state.endpoint, request)
+        response = await route(request)
+    except Exception as error:
+        # Returned, not raised: aiohttp would keep the traceback, and the upload that it holds.
+        status, text = _explain(state.log, error)
+        body = text.encode(errors="replace")
+        response = web.Response(
+            status=status, body=body, content_type="text/plain", charset="utf-8"
+        )
+    connection.wait_for_device()
+    if state.connections.is_crowded:  # Or a request now and then would keep a place for good.
+        response.force_close()
+    return response
+
+
+def _check_headers(endpoint: Endpoint, request: web.BaseRequest) -> None:
+    if request.headers.get("Expect", "").lower() not in ("", "100-continue"):
+        raise web.HTTPExpectationFailed(text="The only Expect header allowed is 100-continue.")
+    if endpoint.is_local_only:
+        host = AUTHORITY.fullmatch(request.headers.get("Host", "localhost"))
+        is_forwarded = any(name in request.headers for name in _PROXY_HEADERS)
+        if is_forwarded or not (host and is_loopback(host[1].strip("[]"))):
+            raise web.HTTPForbidden(
+                text="This server has no API key, so it serves only its own machine. "
+                "Start it with --api-key-file or --allow-anyone."
+            )
+
+
+def _explain(log: ServerLog, error: Exception) -> tuple[int, str]:
+    """Returns the status and text of the reply to a failed request."""
+    if isinstance(error, web.HTTPError):
+        return error.status, error.text or ""
+    if isinstance(error, RoundClosedError):
+        return 404, str(error)
+    if isinstance(error, UnavailableError):
+        return 429, f"{error} Try again later."
+    if isinstance(error, TimeoutError):
+        return 408, "The body stopped arriving."
+    if isinstance(error, _BROKEN_REQUEST):
+        return 400, "The body was cut off."
+    if isinstance(error, FedbeamError | OSError):  # The cause names paths: not for devices.
+        log.warn("storage", f"A device was told to come back later. {error}")
+        return 503, "The server cannot reach its storage. Try again later."
+    log.fault(error)
+    return 500, "The server failed. Its log says why."

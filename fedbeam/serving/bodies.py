@@ -1,42 +1,21 @@
 """Reads and writes HTTP bodies, within limits and a piece at a time."""
 
 import asyncio
-import tempfile
-import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
 from aiohttp import web
 from google.protobuf.message import DecodeError, Message
+from isal import isal_zlib
 
 from fedbeam.compression import gunzip
 from fedbeam.errors import DataError, TooLargeError
-from fedbeam.serving.limits import Limits
+from fedbeam.serving.connections import Connection
 
 Kind = TypeVar("Kind", bound=Message)
 
 _PIECE_BYTES = 64 << 10
-
-
-class Spool:
-    """An upload that awaits its submit. Its file has no name, so a kill leaves nothing behind."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_PIECE_BYTES // 4)  # noqa: SIM115
-        self.close = weakref.finalize(self, self._file.close)
-
-    def write(self, piece: bytes) -> None:
-        self._file.write(piece)
-
-    def read(self) -> bytes:
-        self._file.seek(0)
-        return self._file.read()
-
-    def inflate(self, limit: int) -> None:
-        content = inflated(self.read(), limit)
-        self._file.seek(0)
-        self._file.truncate()
-        self._file.write(content)
+_GZIP_HEADER_BYTES = 10
 
 
 def is_gzipped(request: web.Request) -> bool:
@@ -47,21 +26,28 @@ def is_gzipped(request: web.Request) -> bool:
 
 
 async def receive(
-    request: web.Request, write: Callable[[bytes], object], limit: int, stall_seconds: float
-) -> None:
-    """Hands each piece of the request's body to `write`."""
+    request: web.Request, connection: Connection, write: Callable[[bytes], object], limit: int
+) -> int:
+    """Hands each piece of the request's body to `write`, and returns a checksum of the body.
+
+    The checksum leaves out a gzip's header, whose time differs if a device compresses again.
+    """
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
-    size = 0
-    while True:
-        async with asyncio.timeout(stall_seconds):
+    header = _GZIP_HEADER_BYTES if is_gzipped(request) else 0
+    size = checksum = 0
+    connection.wait_for_device()
+    while not request.content.at_eof():
+        async with asyncio.timeout(connection.stall_seconds):
             piece = await request.content.readany()
-        if not piece:
-            return
+        checksum = isal_zlib.crc32(piece[max(header - size, 0) :], checksum)
         size += len(piece)
         if size > limit:
             raise _too_large(limit)
         write(piece)
+        connection.advance(len(piece))
+    connection.wait_for_server()
+    return checksum
 
 
 def inflated(body: bytes, limit: int) -> bytes:
@@ -76,30 +62,33 @@ def inflated(body: bytes, limit: int) -> bytes:
     return bytes(content)
 
 
-async def read_message(request: web.Request, kind: type[Kind], limits: Limits) -> Kind:
-    gzipped, received = is_gzipped(request), bytearray()
-    await receive(request, received.extend, limits.message_bytes, limits.stall_seconds)
+async def read_message(
+    request: web.Request, connection: Connection, kind: type[Kind], limit: int
+) -> Kind:
+    received = bytearray()
+    await receive(request, connection, received.extend, limit)
     body = bytes(received)
     try:
-        return kind.FromString(inflated(body, limits.message_bytes) if gzipped else body)
+        return kind.FromString(inflated(body, limit) if is_gzipped(request) else body)
     except DecodeError:
         raise web.HTTPBadRequest(text="The body is not this call's protobuf message.") from None
 
 
 async def send(
-    request: web.Request, data: bytes, headers: dict[str, str], stall_seconds: float
+    request: web.Request, connection: Connection, data: bytes, headers: dict[str, str]
 ) -> web.StreamResponse:
     """Sends data in pieces. Written whole, it would be copied for every slow connection."""
     response = web.StreamResponse(headers=headers)
     response.content_length = len(data)
+    connection.wait_for_device()
     try:
         await response.prepare(request)
         for at in range(0, len(data), _PIECE_BYTES):
-            async with asyncio.timeout(stall_seconds):
+            async with asyncio.timeout(connection.stall_seconds):
                 await response.write(data[at : at + _PIECE_BYTES])
+            connection.advance(_PIECE_BYTES)
     except (TimeoutError, ConnectionError):
-        if request.transport:
-            request.transport.abort()
+        connection.drop()
     return response
 
 

@@ -10,7 +10,7 @@ from fedbeam.clients.addresses import File, base_url, is_loopback
 from fedbeam.clients.protocol import check_api_key
 from fedbeam.errors import ListenError, UsageError
 
-BACKLOG = 2048
+_BACKLOG = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +34,18 @@ class Endpoint:
             base_url(self.public_url, "--public-url")
         if self.api_key is not None:
             check_api_key(self.api_key)
-        elif not (is_loopback(self.host) or self.allow_anyone):
+        if self.is_local_only and not (is_loopback(self.host) and self.public_url is None):
             raise UsageError(
-                f"On {self.host!r}, anyone who reaches the port could download the model and send "
-                "updates, as the protocol does not authenticate devices. Give --api-key-file, or "
-                "--allow-anyone to stay open (in Python, api_key or allow_anyone)."
+                f"Anyone who reaches {self.public_url or repr(self.host)} could download the model "
+                "and send updates, as the protocol does not authenticate devices. Give "
+                "--api-key-file, or --allow-anyone to stay open (in Python, api_key or "
+                "allow_anyone)."
             )
+
+    @property
+    def is_local_only(self) -> bool:
+        """Whether only this machine may use the server."""
+        return self.api_key is None and not self.allow_anyone
 
     def listen(self) -> socket.socket:
         try:
@@ -47,7 +53,7 @@ class Endpoint:
                 self.host or None, self.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
             )
             family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            return socket.create_server(address, family=family, backlog=BACKLOG)
+            return socket.create_server(address, family=family, backlog=_BACKLOG)
         except (OSError, UnicodeError) as error:
             cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
             raise ListenError(

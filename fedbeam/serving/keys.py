@@ -1,5 +1,6 @@
 """The server's secrets: its API key, and the tokens that it hands to devices."""
 
+import hashlib
 import hmac
 import re
 import secrets
@@ -7,7 +8,7 @@ import secrets
 from fedbeam.clients.protocol import check_api_key
 from fedbeam.storage import Location, read_file
 
-_TOKEN_DIGITS = 40
+TOKEN_DIGITS = 40
 
 
 def read_api_key(file: Location) -> str:
@@ -22,8 +23,30 @@ def matches(given: str, secret: str) -> bool:
 
 
 def new_token() -> str:
-    return secrets.token_hex(_TOKEN_DIGITS // 2)
+    return secrets.token_hex(TOKEN_DIGITS // 2)
+
+
+def digest(text: str) -> str:
+    """Returns a name of a token's form, which gives no hint of the text."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:TOKEN_DIGITS]
 
 
 def is_token(text: str) -> bool:
-    return bool(re.fullmatch(f"[0-9a-f]{{{_TOKEN_DIGITS}}}", text))
+    return bool(re.fullmatch(f"[0-9a-f]{{{TOKEN_DIGITS}}}", text))
+
+
+class Signer:
+    """Makes tokens that it can check without keeping them, so there is no table to fill up."""
+
+    def __init__(self) -> None:
+        self._secret = secrets.token_bytes()
+
+    def sign(self, purpose: str, subject: str) -> str:
+        """Returns the one token that is valid for this purpose and subject."""
+        signature = hmac.digest(self._secret, f"{purpose}/{subject}".encode(), "sha256")
+        return subject + signature.hex()[:TOKEN_DIGITS]
+
+    def subject(self, purpose: str, token: str) -> str | None:
+        """Returns the subject of a valid token."""
+        subject = token[:-TOKEN_DIGITS]
+        return subject if token.isascii() and matches(token, self.sign(purpose, subject)) else None

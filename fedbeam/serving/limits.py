@@ -7,12 +7,13 @@ import dataclasses
 class Limits:
     """What one server lets devices take of it."""
 
-    message_bytes: int = 1 << 20
+    message_bytes: int = 128 << 10
     """The size of any body but an upload's, before and after gunzipping."""
+    connections: int = 2_000
+    """The server lowers this to half of the process's limit on open files."""
+    waiting_bytes: int = 4 << 30
+    """The disk for uploads that are arriving or await their submit."""
     sessions: int = 20_000
-    """Devices that hold a token of the open round."""
-    waiting_uploads: int = 2_000
-    """Uploads that are arriving, or have arrived and await their submit."""
-    token_seconds: float = 3600
+    """How many of the latest devices the server remembers its answers to."""
     stall_seconds: float = 60
-    """How long a body may make no progress."""
+    """How long a new connection may send no request, and a body may make no progress."""

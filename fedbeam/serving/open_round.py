@@ -14,7 +14,9 @@ from fedbeam.errors import RoundClosedError
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
-from fedbeam.serving.keys import is_token, new_token
+from fedbeam.serving.keys import digest, is_token
+from fedbeam.serving.limits import Limits
+from fedbeam.serving.spools import SpoolFile
 from fedbeam.steps.tasks import load_task
 
 Result = TypeVar("Result")
@@ -22,6 +24,11 @@ Result = TypeVar("Result")
 _SUFFIX = ".ckpt"
 # Only workers hold whole uploads, so their number bounds the server's memory.
 _WORKERS_BYTES = 64 << 20
+
+
+def upload_name(token: str) -> str:
+    """Returns the file name for a token's upload. Stored twice, it still counts once."""
+    return digest(token) + _SUFFIX
 
 
 def is_from_device(path: str) -> bool:
@@ -32,7 +39,7 @@ def is_from_device(path: str) -> bool:
 class OpenRound:
     """One round that devices can take part in. Close it when the round is over."""
 
-    def __init__(self, run: Run, number: int, task: str, goal: int) -> None:
+    def __init__(self, run: Run, number: int, task: str, goal: int, limits: Limits) -> None:
         inputs = run.inputs(number).files
         self.number, self.task, self.config = number, task, run.config()
         # It survives a restart, or devices would take part twice. An import makes a new one.
@@ -41,12 +48,13 @@ class OpenRound:
         self._run = run
         self._files = {name: file for name, file in inputs.items() if paths.is_for_clients(name)}
         self._files[paths.PLAN] = run.commit(run.info.first_round).outputs[paths.CLIENT_PLAN]
-        self._cached: dict[tuple[str, bool], bytes] = {}  # What every device downloads.
+        self._cached: dict[tuple[str, bool], bytes] = {}
         for name in self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}:
             data = run.read(self._files[name])
             self._cached |= {(name, False): data, (name, True): igzip.compress(data)}
         parts = load_task(run, self.config, inputs)
         self.upload_limit, self._validator = parts.upload_limit, parts.validator(True)
+        self.spools = SpoolFile(limits.waiting_bytes, self.upload_limit)
         self._validating = threading.Lock()
         most = 4 if run.folder.is_local else 32
         workers = max(2, min(most, _WORKERS_BYTES // (self.config.plan.update_bytes + 1)))
@@ -57,12 +65,13 @@ class OpenRound:
 
     async def read_file(self, name: str, gzipped: bool) -> bytes:
         """Returns one of the round's client files. The name never becomes a path."""
-        if (name, gzipped) in self._cached:
-            return self._cached[name, gzipped]
-        data = await self.in_worker(self._run.read, self._files[name])
-        return await self.in_worker(igzip.compress, data) if gzipped else data
+        if (name, gzipped) not in self._cached:  # However many download it, there is one copy.
+            data = await self.in_worker(self._run.read, self._files[name])
+            data = await self.in_worker(igzip.compress, data) if gzipped else data
+            self._cached.setdefault((name, gzipped), data)
+        return self._cached[name, gzipped]
 
-    def accept(self, upload: bytes) -> None:
+    def accept(self, name: str, upload: bytes) -> None:
         """Checks an upload, and returns once it is durable. Call it in a worker.
 
         Raises:
@@ -71,7 +80,7 @@ class OpenRound:
         """
         with self._validating:
             validate(self._validator, upload)
-        self.inbox.add(new_token() + _SUFFIX, upload)
+        self.inbox.add(name, upload)
 
     async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Runs blocking work off the event loop."""
@@ -84,6 +93,7 @@ class OpenRound:
     def close(self) -> None:
         self.inbox.shut()
         self._workers.shutdown()
+        self.spools.close()
 
 
 class Inbox:
@@ -97,6 +107,8 @@ class Inbox:
         self._changed = threading.Condition()
         self._room = self._writing = 0
         self._shut = False
+        self._stored: set[str] = set()
+        self._failed: set[str] = set()
 
     @property
     def has_room(self) -> bool:
@@ -104,13 +116,28 @@ class Inbox:
 
     def open(self, at_least: int = 0) -> None:
         """Makes room for what the goal lacks."""
-        waiting = count_clients(list_waiting(self._run, self._round))
+        waiting = list_waiting(self._run, self._round)
         with self._changed:
-            self._room, self._shut = max(self._goal - waiting, at_least), False
+            self._stored.update(waiting)
+            self._room, self._shut = max(self._goal - count_clients(waiting), at_least), False
 
     def add(self, name: str, upload: bytes) -> None:
         with self._reserve():
+            self._failed.add(name)
             self._run.uploads(self._round).write(name, upload)
+            self._stored.add(name)
+            self._failed.discard(name)
+
+    def has(self, name: str) -> bool:
+        """Whether the upload is known to be stored, be it by an earlier server."""
+        return name in self._stored
+
+    async def find(self, name: str) -> bool:
+        """Whether the upload is stored. A write that failed may have stored it all the same."""
+        folder = self._run.uploads(self._round)
+        if name in self._failed and await asyncio.to_thread(folder.exists, name):
+            self._stored.add(name)
+        return self.has(name)
 
     def wait_until_full(self, timeout: float) -> bool:
         with self._changed:

@@ -108,14 +108,12 @@ class ServingWatcher(Watcher):
         was_full = inbox.wait_until_full(0)
         if super().due():
             return True
-        if was_full:  # It is new, or its uploads fell short.
+        if was_full:  # Its uploads fell short, so take more.
             inbox.open(at_least=1)
-            self._on_open()
         return False
 
     def finish_round(self) -> RoundResult:
         self._inbox().shut()
-        self._on_open()
         result = super().finish_round()
         self.close()
         return result
@@ -134,5 +132,11 @@ class ServingWatcher(Watcher):
 
     def _inbox(self) -> Inbox:
         if self._state.round is None:
-            self._state.round = OpenRound(self.run, self.round, self._task, self.goal)
+            round = OpenRound(self.run, self.round, self._task, self.goal, self._state.limits)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(round.close)
+                round.inbox.open()
+                on_failure.pop_all()
+            self._state.round = round
+            self._on_open()
         return self._state.round.inbox

@@ -4,18 +4,14 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-from aiohttp import web
-
-from fedbeam.serving.app import ServerState, build_app
-from fedbeam.serving.endpoint import BACKLOG, Endpoint
+from fedbeam.serving.app import ServerState, start_app
+from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.protocols.simple import SimpleProtocol
 
 _LOG = logging.getLogger(__name__)
-_SHUTDOWN_SECONDS = 2
-_IDLE_SECONDS = 620  # Longer than load balancers keep an idle connection.
 
 
 class DeviceServer:
@@ -35,31 +31,37 @@ class DeviceServer:
         self._tls = endpoint.tls()
 
     def __enter__(self) -> Self:
-        listener = self.state.endpoint.listen()
-        self.port = self.state.port = listener.getsockname()[1]
+        self._listener = self.state.endpoint.listen()
+        self.port: int = self._listener.getsockname()[1]
+        self.state.reply_url = self.state.endpoint.reply_url(self.port)
         self.url = self.state.endpoint.local_url(self.port)
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(self._on_loop_error)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-
-        async def start() -> web.AppRunner:
-            runner = web.AppRunner(
-                build_app(self.state, self._routes),
-                access_log=None,  # URLs hold tokens.
-                auto_decompress=False,  # We inflate, with a limit.
-                read_bufsize=32 << 10,
-                keepalive_timeout=_IDLE_SECONDS,
-                shutdown_timeout=_SHUTDOWN_SECONDS,
-            )
-            await runner.setup()
-            await web.SockSite(runner, listener, ssl_context=self._tls, backlog=BACKLOG).start()
-            return runner
-
-        self._runner = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
         return self
 
     def __exit__(self, *_: object) -> None:
-        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not loop.is_closed():  # The garbage collector reports a task's error, on any thread.
+            loop.call_soon_threadsafe(self.state.log.fault, context.get("exception"))
+
+    async def _start(self) -> None:
+        self._runner = await start_app(self.state, self._routes)
+        assert self._runner.server is not None
+        accepting = self.state.connections.accept(self._listener, self._runner.server, self._tls)
+        self._accepting = asyncio.create_task(accepting)
+
+    async def _stop(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
+        await self._runner.cleanup()
+        await self.state.connections.close()
+        self.state.log.finish()

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import queue
+import subprocess
 import threading
 import time
 import types
@@ -11,6 +12,7 @@ import trustme
 
 from fedbeam.serving.serve import serve
 from tests.serving.wire import POPULATION
+from tests.support.commands import FEDBEAM
 
 PATIENCE = 120
 
@@ -27,11 +29,30 @@ def serving(run, goal, **options):
         try:
             url = urls.get(timeout=PATIENCE) or server.result()
             yield types.SimpleNamespace(
-                url=url, next_round=lambda: rounds.get(timeout=PATIENCE), warnings=warnings
+                url=url,
+                port=int(url.rpartition(":")[2]),
+                next_round=lambda: rounds.get(timeout=PATIENCE),
+                warnings=warnings,
             )
         finally:
             stop.set()
         server.result()
+
+
+@contextlib.contextmanager
+def serve_command(run, *flags):
+    """Yields a `fedbeam serve` process that may open 1,024 files, and its URL."""
+    command = [FEDBEAM, "serve", run.folder, "--population", POPULATION, "--port", "0", *flags]
+    limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", *command]
+    with subprocess.Popen(limited, stdout=-1, stderr=-1, text=True) as process:
+        try:
+            yield process, process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+def stored(run):
+    return sorted(path.read_bytes() for path in run.folder.glob("uploads/*/*"))
 
 
 def eventually(condition):

@@ -1,14 +1,17 @@
 """The protocol, as a device that shares no code with us sees it."""
 
 import gzip
+import re
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from fedbeam.serving.limits import Limits
-from tests.serving.servers import eventually, serving
-from tests.serving.wire import POPULATION, Device, connect, field, fields, request, text
+from fedbeam.serving.protocols.simple import SimpleProtocol
+from tests.serving.servers import eventually, serving, stored
+from tests.serving.wire import POPULATION, Device, field, fields, half_upload, request, text
 from tests.support.plans import sum_run
 
 LIMIT = 100_000
@@ -23,10 +26,6 @@ def run(tmp_path):
 def server(run):
     with serving(run.folder, goal=2) as server:
         yield server
-
-
-def stored(run):
-    return sorted(path.read_bytes() for path in run.folder.glob("uploads/*/*"))
 
 
 def test_check_in_names_the_next_host_and_retry_windows(server):
@@ -72,14 +71,15 @@ def test_several_assignments_are_for_the_named_tasks(server):
     assert device.task_call("performmultiple", field(5, b"other"))[::2] == (200, b"")
 
 
-def test_tokens_and_slots_work_once(run, server):
+def test_a_token_serves_one_upload_and_one_purpose(run, server):
     device = Device(server.url).ready(run.encode(1))
 
-    assert device.start_upload().status == 401
     assert device.upload(run.encode(5)).status == 401
     assert device.aggregation_call(device.authorization, "submit").status == 401
+    assert device.aggregation_call(device.token, "startdataupload").status == 401
+    assert device.aggregation_call(device.token[::-1], "submit").status == 401
     assert device.submit().status == 200
-    assert (device.submit().status, device.abort().status) == (401, 401)
+    assert (device.upload(run.encode(5)).status, device.abort().status) == (401, 401)
     assert stored(run) == [run.encode(1)]
 
 
@@ -143,13 +143,6 @@ def test_oversized_bodies_are_refused(run, server):
     assert [device.submit().status for device in devices] == [400] * 3
 
 
-def half_upload(device, upload):
-    connection = connect(device.url)
-    headers = {"Content-Length": str(len(upload) + 1)}
-    connection.request("POST", f"/upload/v1/media/{device.resource}", upload, headers)
-    return connection
-
-
 def test_a_dropped_connection_leaves_nothing(run, server, caplog):
     device = Device(server.url).ready()
 
@@ -185,25 +178,6 @@ def test_an_upload_for_a_closed_round_never_enters_the_next(run, server):
     assert len(stored(run)) == 2
 
 
-def test_tokens_expire(run):
-    with serving(run.folder, 2, limits=Limits(token_seconds=0)) as server:
-        assert (device := Device(server.url)).ask()
-        assert device.start_upload().status == 401
-
-
-def test_sessions_and_waiting_uploads_are_limited(run):
-    with serving(run.folder, 2, limits=Limits(sessions=3, waiting_uploads=1)) as server:
-        first, second = Device(server.url).ready(run.encode(1)), Device(server.url).ready()
-        third = Device(server.url)
-
-        assert (third.ask(), Device(server.url).ask()) == (True, False)
-        third.task_call("reportresult", b"\x18\x01")
-        assert Device(server.url).ask()
-        assert second.upload(run.encode(1)).status == 429
-        first.abort()
-        assert second.upload(run.encode(1)).status == 200
-
-
 def test_a_storage_failure_is_not_acknowledged(run, server):
     device = Device(server.url).ready(run.encode(1))
     (run.folder / "uploads").write_bytes(b"in the way")
@@ -212,6 +186,63 @@ def test_a_storage_failure_is_not_acknowledged(run, server):
 
     assert reply.status == 503
     assert str(run.folder).encode() not in reply.body
+
+
+MALFORMED = [
+    b"POST %(check_in)s HTTP/1.1\r\nHost: localhost\r\nExpect: \xff\r\n\r\n",
+    b"POST /other HTTP/1.1\r\nHost: localhost\r\nExpect: \xff\r\n\r\n",
+    b"POST %(check_in)s HTTP/1.1\r\nHost: \xff\r\n\r\n",
+    b"POST %(check_in)s HTTP/1.1\r\nHost: localhost\r\nContent-Length: -1\r\n\r\n",
+    b"POST %(check_in)s HTTP/1.1\r\nHost: localhost\r\nContent-Encoding: \xff\r\n\r\n",
+    b"POST %(check_in)s HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\nz\r\n",
+    b"POST %(check_in)s HTTP/1.1\r\nHost: localhost\r\n" + b"A: b\r\n" * 100 + b"\r\n",
+    b"POST %(tasks)s/\xff:start HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"POST %(tasks)s/%%00:start HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"POST /upload/v1/media/\xff HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"POST /v1/aggregations/\xff/clients/\xff:submit HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"GET /files/\xff/plain/\xff HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"GET http://[ HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"GET http://localhost:99999/ HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"GET http://xn--a/ HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"GET //[ HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"CONNECT localhost:x HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"CONNECT localhost:1 HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"OPTIONS * HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    b"GET /a b HTTP/1.1\r\n\r\n",
+    b"\x16\x03\x01\x02\x00\x01\r\n\r\n",
+]
+
+
+def test_a_malformed_request_is_the_devices_fault(server, caplog):
+    paths = {
+        b"check_in": f"/v1/eligibilityevaltasks/{POPULATION}:request".encode(),
+        b"tasks": f"/v1/populations/{POPULATION}/taskassignments".encode(),
+    }
+    statuses = {}
+    for malformed in MALFORMED:
+        with socket.create_connection(("localhost", server.port), timeout=30) as connection:
+            connection.sendall(malformed % paths)
+            statuses[malformed] = connection.recv(100)[9:12]
+
+    assert {sent: status for sent, status in statuses.items() if status[:1] != b"4"} == {}
+    assert (server.warnings, caplog.text) == ([], "")
+
+
+def test_a_fault_is_logged_once_with_a_count_and_no_secret(run, monkeypatch):
+    def fail(self, request, purpose):
+        raise KeyError(f"{request.path} {request.headers['x-goog-api-key']}")
+
+    with serving(run.folder, 2, api_key="s3cret") as server:
+        device = Device(server.url, headers={"x-goog-api-key": "s3cret"}).ready(run.encode(1))
+        monkeypatch.setattr(SimpleProtocol, "_slot_in_path", fail)
+
+        assert {device.submit().status for _ in range(50)} == {500}
+
+    first, rest = server.warnings
+    assert "KeyError at" in first
+    assert "test_protocol.py:" in first
+    assert rest.startswith("49 more")
+    assert not re.search(f"s3cret|{device.token[-20:]}", first + rest)
 
 
 def test_our_messages_leave_their_names_free_for_others():

@@ -1,9 +1,7 @@
 """How `serve` closes rounds, guards its port and survives a kill."""
 
-import contextlib
 import socket
 import ssl
-import subprocess
 
 import numpy as np
 import pytest
@@ -13,9 +11,8 @@ from fedbeam import checkpoints
 from fedbeam.runs.run import Run
 from fedbeam.serving.keys import read_api_key
 from fedbeam.steps.init import import_savepoint
-from tests.serving.servers import certificates, eventually, serving
-from tests.serving.wire import POPULATION, Device, request, text
-from tests.support.commands import FEDBEAM
+from tests.serving.servers import certificates, eventually, serve_command, serving
+from tests.serving.wire import Device, request, text
 from tests.support.plans import sum_run
 
 
@@ -24,23 +21,16 @@ def run(tmp_path):
     return sum_run(tmp_path / "run")
 
 
-@contextlib.contextmanager
-def serve_command(run, *flags):
-    command = [FEDBEAM, "serve", run.folder, "--population", POPULATION, "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=-1, stderr=-1, text=True) as process:
-        try:
-            yield process, process.stdout.readline().split()[-1]
-        finally:
-            process.kill()
-
-
 def test_a_submitted_upload_survives_a_kill(run, tmp_path):
     with serve_command(run, "--goal", "2") as (_, url):
         Device(url).ready(run.encode(100))
-        assert (before := Device(url).ready(run.encode(3))).submit().status == 200
+        before = Device(url).ready(run.encode(3))
+        assert before.submit().status == 200
 
     flags = ["--goal", "2", "--rounds", "1", "--tensorboard", tmp_path / "curves"]
     with serve_command(run, *flags) as (process, url):
+        before.url = url  # Its reply was lost, so it asks again.
+        assert before.submit().status == 200
         assert (after := Device(url).ready(run.encode(4))).submit().status == 200
         out, err = process.communicate(timeout=120)
 
@@ -108,6 +98,15 @@ def test_tls_with_an_api_key_and_a_public_url(run, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "headers", [{"Host": "fl.example.com"}, {"X-Forwarded-For": "192.0.2.1"}, {"Via": "1.1 proxy"}]
+)
+@pytest.mark.parametrize(("allow_anyone", "status"), [(False, 403), (True, 200)])
+def test_a_proxy_does_not_open_a_server_that_has_no_key(run, headers, allow_anyone, status):
+    with serving(run.folder, goal=2, allow_anyone=allow_anyone) as server:
+        assert Device(server.url, headers=headers).check_in().status == status
+
+
+@pytest.mark.parametrize(
     "saved",
     [b"k3y", b"k3y\n", b"\xef\xbb\xbfk3y\r\n"],
     ids=["bare", "newline", "notepad"],
@@ -122,6 +121,7 @@ def test_a_key_file_gives_the_same_key_however_it_was_saved(tmp_path, saved):
     ("flags", "words"),
     [
         ("--host 0.0.0.0", "--api-key-file"),
+        ("--public-url https://fl.example.com", "--api-key-file"),
         ("--port 70000", "no port 70000"),
         ("--port {taken}", "Choose another --host or --port"),
         ("--public-url localhost:80", "no base URL"),

@@ -71,6 +71,14 @@ def request(method, url, body=None, headers=None, tls=None):
         connection.close()
 
 
+def half_upload(device, upload):
+    """Returns a connection that has sent all of an upload but its last byte."""
+    connection = connect(device.url, device.tls)
+    headers = {"Content-Length": str(len(upload))}
+    connection.request("POST", f"/upload/v1/media/{device.resource}", upload[:-1], headers)
+    return connection
+
+
 class Device:
     def __init__(self, url, zipped=False, headers=None, tls=None):
         self.url, self.zipped, self.headers, self.tls = url, zipped, headers or {}, tls

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     access = network.add_mutually_exclusive_group()
     access.add_argument("--api-key-file", metavar="F", help="the key that devices must send")
     access.add_argument(
-        "--allow-anyone", action="store_true", help="stay open, with no API key, beyond loopback"
+        "--allow-anyone", action="store_true", help="serve other machines with no API key"
     )
     add_tensorboard(parser)
     shared.add_beam_options(parser)

@@ -1,34 +1,65 @@
 """The Federated Compute protocol with simple aggregation.
 
-A device checks in, gets a task, downloads its files, uploads its update and submits it.
+A device checks in, gets a task, downloads its files, uploads its update and submits it. It repeats
+any call whose reply it did not get, so a repeat gets the first answer and changes nothing.
+
+Tokens are signed, not stored. A device that holds one therefore takes no room from the others.
 """
 
-import collections
+import asyncio
 import dataclasses
 import functools
-import hashlib
-import time
-import weakref
-from typing import Generic, TypeVar
+import re
+from typing import TypeVar
 
+import cachetools
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from google.protobuf.message import Message
 
 from fedbeam.clients import protocol
-from fedbeam.errors import DataError, UsageError
+from fedbeam.errors import DataError, RoundClosedError, UsageError
 from fedbeam.protos import devices_pb2 as pb
 from fedbeam.runs import paths
 from fedbeam.serving import bodies, keys
 from fedbeam.serving.app import ServerState
-from fedbeam.serving.limits import Limits
-from fedbeam.serving.open_round import OpenRound
+from fedbeam.serving.open_round import Inbox, OpenRound, upload_name
+from fedbeam.serving.spools import Spool
 
 Kind = TypeVar("Kind", bound=Message)
-Value = TypeVar("Value")
 
 _DOWNLOAD = "/files/{key}/{form:plain|gzip}/{name:.+}"
 _LONGEST_RETRY = 365 * 24 * 3600
+_ASSIGNMENT_SECONDS = 600
+_SESSION = re.compile(r"[!-~]{1,256}")
+_BAD_TOKEN = "The token is unknown, used or expired."
+_CLOSED = "There is no such aggregation, or its round is closed."
+
+
+@dataclasses.dataclass
+class _Slot:
+    """What has become of one device's upload. It outlives its round, to answer repeats."""
+
+    id: str
+    """The round's id and a digest of the session, as each of the device's tokens begins."""
+    name: str
+    inbox: Inbox
+    upload_limit: int
+    checksum: int | None = None
+    spool: Spool | None = None
+    refusal: tuple[type[web.HTTPError], str] | None = None
+    """The answer to every submit, once the upload can no longer count."""
+    lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+
+    @property
+    def wants_upload(self) -> bool:
+        is_waiting = self.spool is not None and self.spool.is_kept
+        return not (is_waiting or self.refusal or self.inbox.has(self.name))
+
+    def release(self) -> None:
+        if self.spool is not None:
+            self.spool.release()
+        self.spool = None
 
 
 class SimpleProtocol:
@@ -40,21 +71,21 @@ class SimpleProtocol:
                 f"retry_seconds (--retry) is {retry_seconds!r}. "
                 "Give a number of seconds, from 0 to less than a year."
             )
-        self._state, self._limits = state, state.limits
+        self._state = state
         self._population = protocol.check_name("population", population)
         self._retry_window = protocol.retry_window(retry_seconds)
-        self._by_round: weakref.WeakKeyDictionary[OpenRound, _Sessions]
-        self._by_round = weakref.WeakKeyDictionary()
-        # A spool goes with its slot, be it aborted, expired or left behind by its round.
-        self._spools: weakref.WeakSet[bodies.Spool] = weakref.WeakSet()
+        self._signer = keys.Signer()
+        self._assignments: cachetools.TTLCache[str, pb.TaskAssignment]
+        self._assignments = cachetools.TTLCache(state.limits.sessions, _ASSIGNMENT_SECONDS)
+        self._slots: cachetools.LRUCache[str, _Slot] = cachetools.LRUCache(state.limits.sessions)
 
     def routes(self) -> list[web.RouteDef]:
         calls = {
             protocol.CHECK_IN: self._check_in,
-            protocol.REPORT_ELIGIBILITY: self._report_eligibility,
+            protocol.REPORT_ELIGIBILITY: self._report,
             protocol.START_TASK: self._start_task,
             protocol.START_TASKS: self._start_tasks,
-            protocol.REPORT_TASK: self._report_task,
+            protocol.REPORT_TASK: self._report,
             protocol.START_UPLOAD: self._start_upload,
             protocol.UPLOAD: self._upload,
             protocol.SUBMIT: self._submit,
@@ -85,7 +116,7 @@ class SimpleProtocol:
         )
         return _reply(response)
 
-    async def _report_eligibility(self, request: web.Request) -> web.Response:
+    async def _report(self, request: web.Request) -> web.Response:
         await self._read(request, pb.Empty)
         return _reply(pb.Empty())
 
@@ -105,11 +136,8 @@ class SimpleProtocol:
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         round, name = self._state.round, request.match_info["name"]
-        if not (
-            round
-            and keys.matches(request.match_info["key"], self._sessions(round).download_key)
-            and round.has_file(name)
-        ):
+        round_id = self._signer.subject("files", request.match_info["key"])
+        if not (round and round.id == round_id and round.has_file(name)):
             raise web.HTTPNotFound(text="The open round has no such file.")
         gzipped = request.match_info["form"] == "gzip"
         kind = protocol.PROTOBUF if name == paths.PLAN else protocol.OCTETS
@@ -118,83 +146,129 @@ class SimpleProtocol:
             protocol.PHASE_HEADER: round.config.settings.phase,
         }
         data = await round.read_file(name, gzipped)
-        return await bodies.send(request, data, headers, self._limits.stall_seconds)
-
-    async def _report_task(self, request: web.Request) -> web.Response:
-        report = await self._read(request, pb.ReportTaskResultRequest)
-        if report.computation_status_code and (round := self._state.round):
-            self._sessions(round).give_up(request.match_info["session"])
-        return _reply(pb.Empty())
+        return await bodies.send(request, self._state.connection(request), data, headers)
 
     async def _start_upload(self, request: web.Request) -> web.Response:
         await self._read(request, pb.Empty)
-        forwarding, sessions = self._forwarding(request), self._sessions(self._round(request))
-        token, slot = _valid(sessions.start_upload(request.match_info["token"]))
+        slot, forwarding = self._slot_in_path(request, "authorization"), self._forwarding(request)
         response = pb.StartAggregationDataUploadResponse(
             aggregation_protocol_forwarding_info=forwarding,
             resource=pb.ByteStreamResource(
-                data_upload_forwarding_info=forwarding, resource_name=slot.resource
+                data_upload_forwarding_info=forwarding,
+                resource_name=self._signer.sign("resource", slot.id),
             ),
-            client_token=token,
+            client_token=self._signer.sign("client", slot.id),
         )
         metadata = pb.StartAggregationDataUploadMetadata()
         return _reply(protocol.finished_operation(response, metadata))
 
     async def _upload(self, request: web.Request) -> web.Response:
-        gzipped, round = bodies.is_gzipped(request), _valid(self._state.round)
-        sessions = self._sessions(round)
-        sessions.uploading.drop_expired()
-        if len(self._spools) >= self._limits.waiting_uploads:
-            raise web.HTTPTooManyRequests(text="Too many uploads are under way. Try again later.")
-        slot = _valid(sessions.unused_slots.redeem(request.match_info["resource"]))
-        spool, limit = bodies.Spool(), round.upload_limit
-        self._spools.add(spool)
-        try:
-            await bodies.receive(request, spool.write, limit, self._limits.stall_seconds)
-            if gzipped:
-                await round.in_worker(spool.inflate, limit)
-        except BaseException:
-            self._release(spool)
-            raise
-        slot.upload = spool
+        slot = self._slot(self._signer.subject("resource", request.match_info["resource"]))
+        if slot is None:
+            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+        if slot.wants_upload and (round := self._open_round(slot.id)):
+            checksum = await self._receive_upload(request, round, slot)
+        elif slot.checksum is None:
+            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+        else:  # A repeat, whose bytes are only compared.
+            connection = self._state.connection(request)
+            checksum = await bodies.receive(request, connection, len, slot.upload_limit)
+        if checksum != slot.checksum:
+            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
         return _reply(pb.Empty())
+
+    async def _receive_upload(self, request: web.Request, round: OpenRound, slot: _Slot) -> int:
+        """Returns the body's checksum. Of two tries that run at once, the first to end is kept."""
+        connection, limit = self._state.connection(request), round.upload_limit
+        spool = round.spools.new()
+        try:
+            checksum = await bodies.receive(request, connection, spool.write, limit)
+            spool.wait_for_server()
+            if bodies.is_gzipped(request):
+                await round.in_worker(lambda: spool.replace(bodies.inflated(spool.read(), limit)))
+            spool.wait_for_device()
+            if slot.wants_upload:
+                slot.spool, slot.checksum = spool, checksum
+                self._slots[slot.id] = slot  # A long upload may have outlasted its entry.
+        except RoundClosedError:
+            raise web.HTTPUnauthorized(text=_BAD_TOKEN) from None
+        finally:
+            if slot.spool is not spool:
+                spool.release()
+        return checksum
 
     async def _submit(self, request: web.Request) -> web.Response:
         submitted = await self._read(request, pb.SubmitAggregationResultRequest)
-        round = self._round(request)
-        sessions = self._sessions(round)
-        slot = _valid(sessions.finish(request.match_info["token"]))
-        if (spool := slot.upload) is None:
-            raise web.HTTPBadRequest(text="No whole upload has arrived for this token.")
-        try:
-            if submitted.resource_name != slot.resource:
-                raise web.HTTPBadRequest(text="This token's upload has another resource name.")
-            await round.in_worker(lambda: round.accept(spool.read()))
-        except DataError as error:
-            if not sessions.has_refused:  # Once, or devices could flood the log.
-                sessions.has_refused = True
-                self._state.on_warning(f"Round {round.number} refused an upload: {error}.")
-            raise web.HTTPBadRequest(text=f"The update is invalid: {error}.") from None
-        finally:
-            self._release(spool)
+        round = self._state.round
+        if round and round.inbox.has(upload_name(request.match_info["token"])):
+            return _reply(pb.Empty())  # This needs no slot, so it holds after a restart too.
+        slot = self._slot_in_path(request, "client")
+        if submitted.resource_name != self._signer.sign("resource", slot.id):
+            raise web.HTTPBadRequest(text="This token's upload has another resource name.")
+        async with slot.lock:
+            if not (slot.refusal or slot.inbox.has(slot.name)):
+                await self._store(slot)
+        if slot.refusal:
+            kind, text = slot.refusal
+            raise kind(text=text)
         return _reply(pb.Empty())
+
+    async def _store(self, slot: _Slot) -> None:
+        """Stores a slot's upload or sets its refusal. If this raises, a repeat tries again."""
+        round, spool = self._open_round(slot.id), slot.spool
+        refusal: tuple[type[web.HTTPError], str] | None = None
+        if round is None:
+            refusal = (web.HTTPNotFound, _CLOSED)
+        elif spool is None:
+            raise web.HTTPBadRequest(text="No whole upload has arrived for this token.")
+        elif not spool.is_kept:
+            refusal = (
+                web.HTTPUnauthorized,
+                "The upload waited too long for its submit.",
+            )
+        else:
+            spool.wait_for_server()
+            try:
+                await round.in_worker(lambda: round.accept(slot.name, spool.read()))
+            except RoundClosedError:
+                refusal = (web.HTTPNotFound, _CLOSED)
+            except DataError as error:
+                self._state.log.warn("invalid", f"Round {round.number} refused an upload: {error}.")
+                refusal = (web.HTTPBadRequest, f"The update is invalid: {error}.")
+            finally:
+                spool.wait_for_device()
+        if refusal and not await slot.inbox.find(slot.name):
+            slot.refusal = refusal
+        slot.release()
 
     async def _abort(self, request: web.Request) -> web.Response:
         await self._read(request, pb.Empty)
-        _valid(self._sessions(self._round(request)).finish(request.match_info["token"]))
+        slot = self._slot_in_path(request, "client")
+        async with slot.lock:
+            if await slot.inbox.find(slot.name):
+                raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+            slot.refusal = slot.refusal or (web.HTTPUnauthorized, _BAD_TOKEN)
+            slot.release()
         return _reply(pb.Empty())
 
     def _assign(
         self, request: web.Request, abilities: pb.ResourceCapabilities, wanted: list[str]
     ) -> pb.TaskAssignment | None:
         round, session = self._state.round, request.match_info["session"]
-        if round is None or not round.inbox.has_room or (wanted and round.task not in wanted):
-            return None
-        sessions = self._sessions(round)
+        if not _SESSION.fullmatch(session):
+            raise web.HTTPBadRequest(text="The session id is malformed.")
+        task = self._assignments.get(session)
+        if task is None and round and round.inbox.has_room:
+            task = self._assignments[session] = self._new_assignment(request, round, abilities)
+        return task if task and (not wanted or task.task_name in wanted) else None
+
+    def _new_assignment(
+        self, request: web.Request, round: OpenRound, abilities: pb.ResourceCapabilities
+    ) -> pb.TaskAssignment:
+        session = request.match_info["session"]
         form = "gzip" if protocol.GZIP in abilities.supported_compression_formats else "plain"
-        files = f"{self._state.own_url(request)}/files/{sessions.download_key}/{form}"
-        if (token := sessions.assign(session)) is None:
-            return None
+        key = self._signer.sign("files", round.id)
+        files = f"{self._state.own_url(request)}/files/{key}/{form}"
         init = pb.Resource(inline_resource=pb.Resource.InlineResource())
         if round.has_file(paths.CLIENT_INIT):
             init = pb.Resource(uri=f"{files}/{paths.CLIENT_INIT}")
@@ -205,7 +279,7 @@ class SimpleProtocol:
             init_checkpoint=init,
             plan=pb.Resource(uri=f"{files}/{paths.PLAN}"),
             session_id=session,
-            authorization_token=token,
+            authorization_token=self._signer.sign("authorization", round.id + keys.digest(session)),
             task_name=round.task,
             federated_select_uri_info=pb.FederatedSelectUriInfo(uri_template=slices),
             aggregation_info=pb.Empty(),
@@ -214,109 +288,32 @@ class SimpleProtocol:
     async def _read(self, request: web.Request, kind: type[Kind]) -> Kind:
         if request.match_info.get("population", self._population) != self._population:
             raise web.HTTPNotFound(text="This server has no such population.")
-        return await bodies.read_message(request, kind, self._limits)
+        connection, limit = self._state.connection(request), self._state.limits.message_bytes
+        return await bodies.read_message(request, connection, kind, limit)
 
     def _forwarding(self, request: web.Request) -> pb.ForwardingInfo:
         return pb.ForwardingInfo(target_uri_prefix=self._state.own_url(request))
 
-    def _round(self, request: web.Request) -> OpenRound:
+    def _open_round(self, id: str) -> OpenRound | None:
+        """Returns the round that a slot's id or an aggregation id names, if it is open."""
         round = self._state.round
-        if round is None or round.id != request.match_info["aggregation"]:
-            raise web.HTTPNotFound(text="There is no such aggregation, or its round is closed.")
-        return round
+        return round if round and id.startswith(round.id) else None
 
-    def _sessions(self, round: OpenRound) -> "_Sessions":
-        if round not in self._by_round:
-            self._by_round[round] = _Sessions(self._limits)
-        return self._by_round[round]
+    def _slot(self, id: str | None) -> _Slot | None:
+        """Returns the slot of a valid token, unless its round closed before it was first used."""
+        if id and id not in self._slots and (round := self._open_round(id)):
+            name = upload_name(self._signer.sign("client", id))
+            self._slots[id] = _Slot(id, name, round.inbox, round.upload_limit)
+        return self._slots.get(id or "")
 
-    def _release(self, spool: bodies.Spool) -> None:
-        self._spools.discard(spool)
-        spool.close()
-
-
-@dataclasses.dataclass
-class _Slot:
-    """The place for one device's upload, which is set once all of it has arrived."""
-
-    resource: str
-    upload: bodies.Spool | None = None
-
-
-class _Sessions:
-    """How far each device has come in one round."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.download_key, self.has_refused = keys.new_token(), False
-        self._most = limits.sessions
-        self._assigned: _Tokens[str] = _Tokens(limits.token_seconds)
-        self._token_of_session: _Tokens[str] = _Tokens(limits.token_seconds)
-        self.uploading: _Tokens[_Slot] = _Tokens(limits.token_seconds)
-        self.unused_slots: _Tokens[_Slot] = _Tokens(limits.token_seconds)
-
-    def assign(self, session: str) -> str | None:
-        """Returns an authorization token, if there is room."""
-        if len(self._assigned) + len(self.uploading) >= self._most:
-            return None
-        key = _digest(session)
-        token = self._assigned.issue(key)
-        self._token_of_session.issue(token, key)
-        return token
-
-    def give_up(self, session: str) -> None:
-        self._assigned.redeem(self._token_of_session.redeem(_digest(session)) or "")
-
-    def start_upload(self, authorization: str) -> tuple[str, _Slot] | None:
-        """Returns the client token and its slot."""
-        if (key := self._assigned.redeem(authorization)) is None:
-            return None
-        self._token_of_session.redeem(key)
-        slot = _Slot(keys.new_token())
-        self.unused_slots.issue(slot, slot.resource)
-        return self.uploading.issue(slot), slot
-
-    def finish(self, client_token: str) -> _Slot | None:
-        if slot := self.uploading.redeem(client_token):
-            self.unused_slots.redeem(slot.resource)
-        return slot
-
-
-class _Tokens(Generic[Value]):
-    """Values under unguessable names, which work once and expire."""
-
-    def __init__(self, lifetime: float) -> None:
-        self._lifetime = lifetime
-        self._entries: collections.OrderedDict[str, tuple[float, Value]] = collections.OrderedDict()
-
-    def __len__(self) -> int:
-        self.drop_expired()
-        return len(self._entries)
-
-    def issue(self, value: Value, token: str | None = None) -> str:
-        token = token or keys.new_token()
-        self.redeem(token)
-        self._entries[token] = (time.monotonic() + self._lifetime, value)
-        return token
-
-    def redeem(self, token: str) -> Value | None:
-        self.drop_expired()
-        return self._entries.pop(token, (0, None))[1]
-
-    def drop_expired(self) -> None:
-        now = time.monotonic()
-        while self._entries and next(iter(self._entries.values()))[0] <= now:
-            self._entries.popitem(last=False)
-
-
-def _digest(session: str) -> str:
-    """Returns a short name for a session, as the device chooses its id and so the id's length."""
-    return hashlib.sha256(session.encode(errors="backslashreplace")).hexdigest()
-
-
-def _valid(found: Value | None) -> Value:
-    if found is None:
-        raise web.HTTPUnauthorized(text="The token is unknown, used or expired.")
-    return found
+    def _slot_in_path(self, request: web.Request, purpose: str) -> _Slot:
+        aggregation = request.match_info["aggregation"]
+        slot = self._slot(self._signer.subject(purpose, request.match_info["token"]))
+        if slot and slot.id == aggregation + slot.id[-keys.TOKEN_DIGITS :]:
+            return slot
+        if self._open_round(aggregation):
+            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+        raise web.HTTPNotFound(text=_CLOSED)
 
 
 def _reply(message: Message) -> web.Response:
