@@ -27,10 +27,9 @@ def arithmetic_settings(onednn: bool = False) -> dict[str, str]:
     settings = {
         "tensorflow": tf.__version__,
         "TF_ENABLE_ONEDNN_OPTS": str(int(onednn and uses_onednn())),
+        # Within a call, TensorFlow's optimizer cannot simplify the ops that we hide from oneDNN.
+        "oneDNN": "on" if uses_onednn() else "off",
     }
-    if uses_onednn() and not onednn:
-        # In a call, TensorFlow's optimizer cannot simplify the ops that we hide from oneDNN.
-        settings["oneDNN"] = "on but avoided"
     if not _shared_threads_switches():
         settings["intra_op_threads"] = str(tf.config.threading.get_intra_op_parallelism_threads())
     return settings

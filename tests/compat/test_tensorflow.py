@@ -40,7 +40,7 @@ def test_a_session_can_ask_for_onednn(plain):
 def test_the_settings_say_whether_sessions_use_onednn():
     settings = compat.arithmetic_settings()
     assert (settings["tensorflow"], settings["TF_ENABLE_ONEDNN_OPTS"]) == (tf.__version__, "0")
-    assert ("oneDNN" in settings) == compat.uses_onednn()
+    assert (settings["oneDNN"] == "on") == compat.uses_onednn()
     assert "intra_op_threads" not in settings
     asked = compat.arithmetic_settings(onednn=True)
     assert asked["TF_ENABLE_ONEDNN_OPTS"] == str(int(compat.uses_onednn()))
