@@ -46,7 +46,8 @@ class Aggregate(beam.PTransform):
             return shards | "Fold" >> beam.FlatMap(_fold_all)
         return (
             shards
-            | "Fold" >> beam.Map(steps.fold_shard)
+            # Beam 2.72 fails on the annotation of an optional argument.
+            | "Fold" >> beam.Map(lambda shard: steps.fold_shard(shard))
             | "Gather" >> _GatherRounds()
             | "Compare" >> beam.FlatMap(_compare)
             | "Spread" >> beam.GroupByKey()
