@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
 _SECONDS = {
@@ -15,6 +14,16 @@ _SECONDS = {
 }
 # Under such a key, digits are text.
 _CREDENTIAL = re.compile("key|secret|token|pass|project")
+_NOT_KEYWORDS = ("command", "parser", "json", "tensorboard")
+
+
+def keywords(arguments: argparse.Namespace, *without: str) -> dict[str, Any]:
+    """Returns the flags as arguments of the command's function, less those that shape output."""
+    return {
+        "options" if name == "beam_options" else name: value
+        for name, value in vars(arguments).items()
+        if name not in (*_NOT_KEYWORDS, *without)
+    }
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
@@ -89,14 +98,8 @@ def duration(text: str) -> float:
 
 
 class _StorageOption(argparse.Action):
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: str | Sequence[Any] | None,
-        option_string: str | None = None,
-    ) -> None:
-        key, equals, text = str(values).partition("=")
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        key, equals, text = values.partition("=")
         if not key or not equals:
             parser.error("--storage-option takes KEY=VALUE")  # Not quoted: it may be a secret.
         value: Any = text

@@ -22,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report = fedbeam.check(
-        arguments.plan, phase=arguments.phase, storage_options=arguments.storage_options
-    )
+    report = fedbeam.check(**shared.keywords(arguments))
     if arguments.json:
         say_json(dataclasses.asdict(report))
         return

@@ -28,9 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.out is None and arguments.round is not None:
         raise UsageError("--round picks a model, and --tensorboard takes every round. Add --out F.")
     if arguments.out is not None:
-        done = fedbeam.export(
-            arguments.run, arguments.out, arguments.round, storage_options=arguments.storage_options
-        )
+        done = fedbeam.export(**shared.keywords(arguments))
         say(f"Wrote {counted(len(done.tensors), 'tensor')} of round {done.round} to {done.file}")
     if arguments.tensorboard is not None:
         say(f"Wrote the history to {write_tensorboard(arguments).folder}")

@@ -26,15 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with progress_bar("Folding", "shard") as progress:
-        result = fedbeam.fork(
-            arguments.run,
-            arguments.new,
-            arguments.round,
-            arguments.exclude,
-            arguments.beam_options,
-            storage_options=arguments.storage_options,
-            progress=progress,
-        )
+        result = fedbeam.fork(**shared.keywords(arguments), progress=progress)
     if result.redone:
         say_round(result.redone)
         if result.distance is not None:

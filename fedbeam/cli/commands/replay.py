@@ -29,13 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with progress_bar("Replaying", "round") as progress:
-        result = fedbeam.replay(
-            arguments.run,
-            arguments.rounds,
-            arguments.beam_options,
-            storage_options=arguments.storage_options,
-            progress=progress,
-        )
+        result = fedbeam.replay(**shared.keywords(arguments), progress=progress)
     say(*_describe(result.rounds) if result.rounds else ["The run has no rounds to replay yet."])
     return 0 if result.ok else _DIFFERS
 

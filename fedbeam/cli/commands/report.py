@@ -26,11 +26,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    page = fedbeam.report(
-        arguments.run,
-        arguments.out,
-        parent=arguments.parent,
-        client_names=arguments.client_names,
-        storage_options=arguments.storage_options,
-    )
+    page = fedbeam.report(**shared.keywords(arguments))
     say(f"Wrote {page}")

@@ -35,13 +35,12 @@ def run(arguments: argparse.Namespace) -> None:
     from fedbeam.pipelines.round import SubmittedRound, run_round, submit_round
     from fedbeam.pipelines.runners.launcher import Launcher
 
-    which = (arguments.run, arguments.round, arguments.updates, arguments.beam_options)
-    how = {"exclude": arguments.exclude, "storage_options": arguments.storage_options}
+    keywords = shared.keywords(arguments, "no_wait")
     if arguments.no_wait or not Launcher(arguments.beam_options).starts_jobs:
-        result = submit_round(*which, **how)
+        result = submit_round(**keywords)
     else:
         with progress_bar("Folding", "shard") as progress:
-            result = run_round(*which, **how, progress=progress)
+            result = run_round(**keywords, progress=progress)
     if isinstance(result, SubmittedRound):
         _say_submitted(result, arguments.json)
     elif arguments.json:

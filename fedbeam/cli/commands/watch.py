@@ -25,12 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with stop_on_signal() as stop:
         fedbeam.watch(
-            arguments.run,
-            arguments.goal,
-            arguments.deadline,
-            arguments.rounds,
-            arguments.beam_options,
-            storage_options=arguments.storage_options,
+            **shared.keywords(arguments),
             on_round=with_tensorboard(arguments, say_round),
             on_warning=lambda warning: note(f"Still watching. {warning}"),
             stop=stop,
