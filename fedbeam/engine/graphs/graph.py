@@ -14,6 +14,7 @@ VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 ASSIGN_OPS = frozenset({"AssignVariableOp", "Assign"})
 PASS_THROUGH_OPS = frozenset({"Identity", "PlaceholderWithDefault", "EnsureShape"})
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+BRANCH_OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 _LISTED_AS = {"float16": "uint16", "complex64": "float32", "complex128": "float64"}
 
 
@@ -108,9 +109,9 @@ class Graph:
                     pending += function.node_def
 
 
-def variable_spec(variable: NodeDef, name: str | None = None) -> TensorSpec:
+def variable_spec(variable: NodeDef) -> TensorSpec:
     shape = variable.attr["shape"].shape if "shape" in variable.attr else None
-    return TensorSpec.from_proto(name or variable.name, variable.attr["dtype"].type, shape)
+    return TensorSpec.from_proto(variable.name, variable.attr["dtype"].type, shape)
 
 
 @dataclasses.dataclass(frozen=True)

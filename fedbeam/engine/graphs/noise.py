@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable
 
 from fedbeam.compat.tensorflow import op_definition
-from fedbeam.engine.graphs.graph import CALL_OPS, Graph
+from fedbeam.engine.graphs.graph import BRANCH_OPS, CALL_OPS, Graph
 from fedbeam.engine.graphs.rewrites import separate_sites
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
@@ -19,14 +19,7 @@ _UNSEEDABLE = re.compile(
 _SEEDED_BY_STATE = re.compile(r"State(less|ful).*Normal.*")
 # These keep one instance of each function that they call, so its stream goes on from call to call.
 # A dataset starts its functions afresh, which would repeat their noise.
-_STEADY_CALLERS = CALL_OPS | {
-    "If",
-    "StatelessIf",
-    "While",
-    "StatelessWhile",
-    "Case",
-    "StatelessCase",
-}
+_STEADY_CALLERS = CALL_OPS | BRANCH_OPS | {"While", "StatelessWhile"}
 
 
 @dataclasses.dataclass(frozen=True)

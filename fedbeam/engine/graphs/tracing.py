@@ -1,12 +1,18 @@
-"""Runs V1 ops on symbols in place of tensors, to learn what each variable ends up holding."""
+"""Runs a graph's ops on stand-ins for tensors, to learn what it computes without TensorFlow."""
 
+import abc
+import collections
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from fedbeam.engine.graphs.graph import (
     ASSIGN_OPS,
+    BRANCH_OPS,
     CALL_OPS,
     PASS_THROUGH_OPS,
     VARIABLE_OPS,
@@ -19,6 +25,66 @@ from fedbeam.engine.graphs.graph import (
 )
 from fedbeam.errors import DataError
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
+
+_SAVE_OPS = {"SaveSlices": 3, "Save": 2}  # Where the tensors start among the inputs.
+_DIVISIONS = frozenset({"RealDiv", "Div", "DivNoNan", "Xdivy"})
+_SHAPES_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+
+_V = TypeVar("_V")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Handle:
+    variable: str
+
+
+_Outputs = Mapping[int, _V | _Handle]
+"""A node's outputs by index. One that is not listed is like the first."""
+
+
+class _Walker(abc.ABC, Generic[_V]):
+    """Follows values and variables through nodes and calls. A subclass says what the ops do."""
+
+    def __init__(self, graph: Graph, unknown: _V) -> None:
+        self._graph, self._unknown = graph, unknown
+        self.variables: dict[str, _V] = {}
+        """The variables that are written, and with what."""
+        self.saved: dict[str, _V] = {}
+
+    @abc.abstractmethod
+    def _apply(self, node: NodeDef, inputs: list[_V | _Handle]) -> _Outputs[_V]: ...
+
+    @abc.abstractmethod
+    def _read(self, value: _V | _Handle) -> _V: ...
+
+    def _run(
+        self, nodes: list[NodeDef], outputs: dict[str, _Outputs[_V]], given: Mapping[str, _V]
+    ) -> Callable[[str], _V | _Handle]:
+        def value(reference: str) -> _V | _Handle:
+            name, index = node_name(reference), output_index(reference)
+            of_node = outputs.get(name, {})
+            return given.get(f"{name}:{index}", of_node.get(index, of_node.get(0, self._unknown)))
+
+        for node in nodes:
+            if node.name not in outputs and f"{node.name}:0" not in given:
+                outputs[node.name] = self._evaluate(node, list(map(value, data_inputs(node))))
+        return value
+
+    def _evaluate(self, node: NodeDef, inputs: list[_V | _Handle]) -> _Outputs[_V]:
+        if node.op in VARIABLE_OPS:
+            return {0: _Handle(node.name)}
+        if node.op in PASS_THROUGH_OPS or node.op == "IdentityN":
+            return dict(enumerate(inputs))
+        if (node.op in CALL_OPS or node.op in self._graph.functions) and self._graph.callees(node):
+            return self._call(self._graph.callees(node)[0], inputs)
+        return self._apply(node, inputs)
+
+    def _call(self, function: FunctionDef, inputs: list[_V | _Handle]) -> _Outputs[_V]:
+        names = [argument.name for argument in function.signature.input_arg]
+        body = Graph(GraphDef(node=[*(NodeDef(name=name) for name in names), *function.node_def]))
+        nodes = body.dependencies(body.nodes)
+        value = self._run(nodes, {n: {0: v} for n, v in zip(names, inputs, strict=True)}, {})
+        return dict(enumerate(value(function.ret[r.name]) for r in function.signature.output_arg))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,59 +111,32 @@ class Constant:
     value: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
-class _Handle:
-    variable: str
-
-
-Symbol = Given | Held | Sum | Constant | _Handle | None
+Symbol = Given | Held | Sum | Constant | None
 """`None` is a value that the trace cannot follow."""
 
-_Outputs = Mapping[int, Symbol]
-SAVE_OPS = {"SaveSlices": 3, "Save": 2}  # Where the tensors start among the inputs.
 
-
-class Trace:
-    """What running the ops, one after the other, does. `feeds` names the tensors that are fed."""
+class Trace(_Walker[Symbol]):
+    """What running V1's ops in turn leaves in each variable. `feeds` names the tensors fed."""
 
     def __init__(self, graph: Graph, ops: Iterable[str], feeds: Mapping[str, str] | None = None):
-        self._graph = graph
-        self._given = {f"{node_name(t)}:{output_index(t)}": n for t, n in (feeds or {}).items()}
-        self.variables: dict[str, Symbol] = {}
-        """The variables that are written, and with what."""
-        self.saved: dict[str, Symbol] = {}
+        super().__init__(graph, None)
         self.other_ops: set[str] = set()
         """The kinds of op that it cannot follow."""
+        given = {f"{node_name(t)}:{output_index(t)}": Given(n) for t, n in (feeds or {}).items()}
         for op in ops:
             nodes = graph.dependencies([op])
-            self._given |= {r.output: r.spec.name for r in find_restores(graph, nodes) if not r.box}
-            self._run(nodes, {}, self._given)
+            given |= {
+                r.output: Given(r.spec.name) for r in find_restores(graph, nodes) if not r.box
+            }
+            self._run(nodes, {}, given)
 
-    def _run(
-        self, nodes: list[NodeDef], outputs: dict[str, _Outputs], given: Mapping[str, str]
-    ) -> Callable[[str], Symbol]:
-        def value(reference: str) -> Symbol:
-            name, index = node_name(reference), output_index(reference)
-            if (tensor := f"{name}:{index}") in given:
-                return Given(given[tensor])
-            return outputs.get(name, {}).get(index)
-
-        for node in nodes:
-            if node.name not in outputs and f"{node.name}:0" not in given:
-                outputs[node.name] = self._evaluate(node, list(map(value, data_inputs(node))))
-        return value
-
-    def _evaluate(self, node: NodeDef, inputs: list[Symbol]) -> _Outputs:
+    def _apply(self, node: NodeDef, inputs: list[Symbol | _Handle]) -> _Outputs[Symbol]:
         op, values = node.op, list(map(self._read, inputs))
         match inputs:
-            case [] if op in VARIABLE_OPS:
-                return {0: _Handle(node.name)}
             case [] if op == "Const":
                 return {0: _constant(node)}
             case [] if op in ("NoOp", "Placeholder"):
                 return {}
-            case [only] if op in PASS_THROUGH_OPS:
-                return {0: only}
             case [_] if op == "ReadVariableOp":
                 return {0: values[0]}
             case [Constant(dims), Constant(filler)] if op == "Fill":
@@ -110,36 +149,19 @@ class Trace:
             case [_Handle(variable), _] if op in ("AssignAddVariableOp", "AssignAdd"):
                 self.variables[variable] = Sum(frozenset(values))
                 return {0: self.variables[variable]}
-            case [_, Constant(names), *_] if op in SAVE_OPS:
-                saved = zip(names, values[SAVE_OPS[op] :], strict=True)
+            case [_, Constant(names), *_] if op in _SAVE_OPS:
+                saved = zip(names, values[_SAVE_OPS[op] :], strict=True)
                 self.saved |= {name.decode(): symbol for name, symbol in saved}
                 return {}
-        if op == "IdentityN":
-            return dict(enumerate(inputs))
-        if (op in CALL_OPS or op in self._graph.functions) and self._graph.callees(node):
-            return self._call(self._graph.callees(node)[0], inputs)
         self.other_ops.add(op)
         if op not in ("VarIsInitializedOp", "VariableShape"):
             self.variables |= {s.variable: None for s in inputs if isinstance(s, _Handle)}
         return {}
 
-    def _call(self, function: FunctionDef, inputs: list[Symbol]) -> _Outputs:
-        names, nodes = function_body(function)
-        arguments: dict[str, _Outputs] = {n: {0: s} for n, s in zip(names, inputs, strict=True)}
-        value = self._run(nodes, arguments, {})
-        return dict(enumerate(value(function.ret[r.name]) for r in function.signature.output_arg))
-
-    def _read(self, symbol: Symbol) -> Symbol:
-        if isinstance(symbol, _Handle):
-            return self.variables.get(symbol.variable, Held(symbol.variable))
-        return symbol
-
-
-def function_body(function: FunctionDef) -> tuple[list[str], list[NodeDef]]:
-    """Returns the names of a function's arguments, and its nodes, each after its inputs."""
-    names = [argument.name for argument in function.signature.input_arg]
-    body = Graph(GraphDef(node=[*(NodeDef(name=name) for name in names), *function.node_def]))
-    return names, body.dependencies(body.nodes)
+    def _read(self, value: Symbol | _Handle) -> Symbol:
+        if isinstance(value, _Handle):
+            return self.variables.get(value.variable, Held(value.variable))
+        return value
 
 
 def _constant(node: NodeDef) -> Symbol:
@@ -147,3 +169,63 @@ def _constant(node: NodeDef) -> Symbol:
         return Constant(constant_value(node))
     except DataError:  # A dtype that no checkpoint holds, so no accumulator either.
         return None
+
+
+class Influence(_Walker[int]):
+    """What running these steps in turn saves and divides. Each step is a list of ops.
+
+    A value has a bit for each restored tensor that it depends on.
+    """
+
+    def __init__(self, graph: Graph, steps: Iterable[Iterable[str]]) -> None:
+        super().__init__(graph, 0)
+        self._bits: dict[str, int] = {}
+        self._divisions: dict[int, int] = collections.defaultdict(int)
+        for step in steps:
+            nodes = graph.dependencies(step)
+            restored = {
+                each.output: self._bits.setdefault(each.spec.name, 1 << len(self._bits))
+                for each in find_restores(graph, nodes)
+            }
+            self._run(nodes, {}, restored)
+
+    def sources(self, saved: Iterable[str]) -> set[str]:
+        """Returns the restored tensors that any of these saved ones depends on."""
+        return self._names(_union(self.saved.get(name, 0) for name in saved))
+
+    def divisors(self, among: Iterable[str]) -> dict[str, set[str]]:
+        """Returns those of the tensors that alone make a divisor, each with what it divides."""
+        names = {self._bits[name]: name for name in among if name in self._bits}
+        wanted = _union(names)
+        found: dict[str, set[str]] = collections.defaultdict(set)
+        for divisor, dividends in self._divisions.items():
+            if divisor & wanted in names and dividends & wanted & ~divisor:
+                found[names[divisor & wanted]] |= self._names(dividends & wanted & ~divisor)
+        return found
+
+    def _names(self, bits: int) -> set[str]:
+        return {name for name, bit in self._bits.items() if bits & bit}
+
+    def _apply(self, node: NodeDef, inputs: list[int | _Handle]) -> _Outputs[int]:
+        op, values = node.op, list(map(self._read, inputs))
+        if op in BRANCH_OPS:
+            results = [self._call(branch, inputs[1:]) for branch in self._graph.callees(node)]
+            return {
+                n: _union([values[0], *(self._read(each[n]) for each in results)])
+                for n in results[0]
+            }
+        if op in _SAVE_OPS:
+            names = self._graph.strings(node.input[1]) if node.name in self._graph.nodes else None
+            self.saved.update(zip(names or (), values[_SAVE_OPS[op] :], strict=False))
+        elif op in _DIVISIONS:
+            self._divisions[values[1]] |= values[0]
+        elif op.startswith(("Assign", "Resource", "Scatter")) and isinstance(inputs[0], _Handle):
+            self.variables[inputs[0].variable] = _union(values[1:] if op in ASSIGN_OPS else values)
+        return {0: 0 if op in _SHAPES_ONLY else _union(values)}
+
+    def _read(self, value: int | _Handle) -> int:
+        return self.variables.get(value.variable, 0) if isinstance(value, _Handle) else value
+
+
+def _union(bits: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, bits, 0)

@@ -16,7 +16,7 @@ from fedbeam.checkpoints.tensors import distance, newly_non_finite, state_names
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph, find_restores
-from fedbeam.engine.graphs.influence import Influence
+from fedbeam.engine.graphs.tracing import Influence
 from fedbeam.engine.plans.deltas import find_meaning
 from fedbeam.engine.server_step import State, StepResult
 from fedbeam.errors import DataError, GraphError, PlanError, RoundError

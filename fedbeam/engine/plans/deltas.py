@@ -13,7 +13,7 @@ import numpy as np
 from fedbeam.checkpoints import Tensors, TensorSpec
 from fedbeam.checkpoints.tensors import model_weights, state_names
 from fedbeam.engine.aggregation import Aggregation, Delta, Meaning
-from fedbeam.engine.graphs.influence import Influence
+from fedbeam.engine.graphs.tracing import Influence
 from fedbeam.formats.update import Update
 
 _EXAMPLE_COUNT = re.compile(r"(^|/)num_(examples|batches)(/[0-9]+)?$")

@@ -14,8 +14,7 @@ from fedbeam.checkpoints.tensors import aligned_copy, newly_non_finite
 from fedbeam.engine.aggregation import Accumulator, Aggregation, SecureSum
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph, Restore, find_restores, variable_spec
-from fedbeam.engine.graphs.influence import Influence
-from fedbeam.engine.graphs.tracing import Constant, Given, Held, Sum, Symbol, Trace
+from fedbeam.engine.graphs.tracing import Constant, Given, Held, Influence, Sum, Symbol, Trace
 from fedbeam.engine.plans.base import Finalize, Plan, Role, Roles
 from fedbeam.engine.server_step import State
 from fedbeam.errors import PlanError, SumOverflowError

@@ -12,7 +12,7 @@ from fedbeam.engine import intrinsics
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph
-from fedbeam.engine.graphs.influence import Influence
+from fedbeam.engine.graphs.tracing import Influence
 from fedbeam.engine.plans.base import Finalize, Plan, Roles
 from fedbeam.engine.server_step import State
 from fedbeam.errors import RoundError
