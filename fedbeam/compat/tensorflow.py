@@ -67,6 +67,15 @@ def op_definition(op: str) -> Any:
     return op_def_registry.get(op) or OpDef()
 
 
+def define_op(op: str, definition: str) -> None:
+    """Lets graphs be built with a custom op, given its `OpDef` as text, unless they can already."""
+    from tensorflow.lite.python.convert import register_custom_opdefs
+    from tensorflow.python.framework import op_def_registry
+
+    if op_def_registry.get(op) is None:
+        register_custom_opdefs([definition])
+
+
 @contextlib.contextmanager
 def own_threads() -> Iterator[None]:
     """Meanwhile, a new device neither uses nor sizes the process's pool of intra-op threads.

@@ -19,7 +19,7 @@ def check_next(computation: tff.Computation) -> None:
     _check_signature(computation.type_signature)
     _check_is_tensorflow(computation, "next")
     block = tff.framework.to_call_dominant(computation.to_building_block())
-    intrinsics = list(intrinsics_of(block))
+    intrinsics = list(parts_of(block, tff.framework.Intrinsic))
     for intrinsic in intrinsics:
         if intrinsic.uri.endswith("_select"):
             raise PlanError(
@@ -38,10 +38,9 @@ def check_initialize(initialize: tff.Computation, state_type: tff.Type) -> None:
             f"initialize takes arguments ({signature.parameter}), but it must take none. "
             "Fix their values inside it. In a pair, initialize comes before next."
         )
-    at_server = _is_at(signature.result, tff.SERVER) or signature.result == unplaced(
-        signature.result
-    )
-    if not at_server or not unplaced(state_type).is_assignable_from(unplaced(signature.result)):
+    state = unplaced(signature.result)
+    at_server = _is_at(signature.result, tff.SERVER) or signature.result == state
+    if not at_server or not unplaced(state_type).is_assignable_from(state):
         raise PlanError(
             f"initialize returns the state {signature.result}, which does not fit next's first "
             f"argument, {state_type}. Make the two types the same."
@@ -67,14 +66,14 @@ def no_aggregation_error() -> PlanError:
     )
 
 
-def intrinsics_of(block: Block) -> Iterator[tff.framework.Intrinsic]:
-    return (part for part in _walk(block) if isinstance(part, tff.framework.Intrinsic))
-
-
-def result_types(signature: tff.FunctionType) -> tuple[tff.Type, tff.Type]:
-    """Returns the types of the new state and of the metrics, without their placements."""
-    state, metrics = unplaced(signature.result)
-    return state, metrics
+def parts_of(block: Block, kind: type[Block]) -> Iterator[Block]:
+    """Yields the blocks of one kind within a block, at any depth."""
+    pending = [block]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, kind):
+            yield part
+        pending.extend(part.children())
 
 
 def _check_signature(signature: tff.FunctionType) -> None:
@@ -95,7 +94,7 @@ def _check_signature(signature: tff.FunctionType) -> None:
             f"next must return the state and the metrics, both at the server, but returns "
             f"{result}. Give it the signature {_SIGNATURE}; with no metrics, return `state, ()`."
         )
-    new_state, metrics = result_types(signature)
+    new_state, metrics = unplaced(result)
     if not state.is_assignable_from(new_state):
         raise PlanError(
             f"next returns the state {new_state}, which does not fit its first argument, {state}. "
@@ -106,8 +105,8 @@ def _check_signature(signature: tff.FunctionType) -> None:
 
 
 def _check_is_tensorflow(computation: tff.Computation, role: str) -> None:
-    for part in _walk(computation.to_building_block()):
-        if isinstance(part, tff.framework.CompiledComputation) and part.proto.HasField("xla"):
+    for part in parts_of(computation.to_building_block(), tff.framework.CompiledComputation):
+        if part.proto.HasField("xla"):
             raise PlanError(
                 f"{role} holds a JAX computation, {part.type_signature}, and a plan holds only "
                 "TensorFlow graphs. Write that part with tff.tensorflow.computation."
@@ -121,9 +120,10 @@ def _check_one_trip(block: Block) -> None:
     """
     aggregates: set[str] = set()
     for name, value in getattr(block.result, "locals", []):
-        kinds = [intrinsic.intrinsic_def() for intrinsic in intrinsics_of(value)]
-        references = (part for part in _walk(value) if isinstance(part, tff.framework.Reference))
-        follows = any(reference.name in aggregates for reference in references)
+        kinds = [
+            intrinsic.intrinsic_def() for intrinsic in parts_of(value, tff.framework.Intrinsic)
+        ]
+        follows = any(each.name in aggregates for each in parts_of(value, tff.framework.Reference))
         if follows and any(kind.broadcast_kind for kind in kinds):
             raise PlanError(
                 "next has a broadcast that depends on an aggregate, but a round reaches the "
@@ -131,14 +131,6 @@ def _check_one_trip(block: Block) -> None:
             )
         if follows or any(kind.aggregation_kind for kind in kinds):
             aggregates.add(name)
-
-
-def _walk(block: Block) -> Iterator[Block]:
-    pending = [block]
-    while pending:
-        part = pending.pop()
-        yield part
-        pending.extend(part.children())
 
 
 def _is_pair(tff_type: tff.Type | None) -> bool:

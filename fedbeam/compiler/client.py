@@ -1,18 +1,20 @@
 """The clients' side of a plan: their datasets of serialized examples, and their graph."""
 
 import dataclasses
-import functools
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.compat.tensorflow import convert_to_tflite, define_op
 from fedbeam.compiler import graphs
 from fedbeam.compiler.checks import no_aggregation_error, refusing
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.graphs import inline, tensor_message
 from fedbeam.compiler.values import leaves, unplaced
+from fedbeam.engine.graphs.graph import node_name
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
 
@@ -21,8 +23,7 @@ Selectors: TypeAlias = Any
 
 EXAMPLES = tff.SequenceType(np.str_)
 _ROOT = "data"
-
-
+_LOG = logging.getLogger(__name__)
 _EXTERNAL_DATASET = """
     name: 'ExternalDataset'
     input_arg { name: 'token' type: DT_STRING }
@@ -145,22 +146,44 @@ def add_client(
             spec.input_tensor_specs.append(tensor_message(path))
             router.output_filepath_tensor_name = path.name
             spec.target_node_names.extend(graphs.save(path, update, "save_client_update_tensors"))
-    plan.client_graph_bytes.CopyFrom(graphs.packed_for(graph, spec))
+    plan.client_graph_bytes.Pack(graphs.needed_part(graph, spec), deterministic=True)
 
 
 def _dataset(token: tf.Tensor, selector: plan_pb2.ExampleSelector, index: int) -> tf.Tensor:
-    _register_external_dataset()
+    define_op("ExternalDataset", _EXTERNAL_DATASET)  # Only devices have its kernel.
     with tf.name_scope(f"data_{index}"):
         serialized = tf.constant(selector.SerializeToString(), name="selector")
         operation = token.graph.create_op("ExternalDataset", [token, serialized], [tf.variant])
     return operation.outputs[0]
 
 
-@functools.cache
-def _register_external_dataset() -> None:
-    """Registers the op's definition, which building a graph needs. Only devices have its kernel."""
-    from tensorflow.lite.python.convert import register_custom_opdefs
-    from tensorflow.python.framework import op_def_registry
+def add_tflite_graph(plan: plan_pb2.Plan) -> None:
+    """Adds the client graph for the TFLite interpreter, which Android devices run.
 
-    if op_def_registry.get("ExternalDataset") is None:
-        register_custom_opdefs([_EXTERNAL_DATASET])
+    Warns, and leaves the plan as it is, if the converter refuses: other clients need none.
+    """
+    graph = tf.compat.v1.GraphDef.FromString(plan.client_graph_bytes.value)
+    spec = plan.phase[0].client_phase.tensorflow_spec
+    inputs = [spec.dataset_token_tensor_name, *(tensor.name for tensor in spec.input_tensor_specs)]
+    converter = tf.compat.v1.lite.TFLiteConverter(
+        graph,
+        input_tensors=None,
+        output_tensors=None,
+        input_arrays_with_shape=[(node_name(name), []) for name in inputs],
+        output_arrays=[node_name(tensor.name) for tensor in spec.output_tensor_specs],
+    )
+    converter.target_spec.supported_ops = {
+        tf.lite.OpsSet.TFLITE_BUILTINS,
+        tf.lite.OpsSet.SELECT_TF_OPS,
+    }
+    converter.experimental_enable_resource_variables = True
+    try:
+        plan.client_tflite_graph_bytes = convert_to_tflite(converter, spec.target_node_names)
+    except ValueError as error:
+        reason = str(error).strip().partition("\n")[0]
+        if any(node.op == "Switch" for node in graph.node):
+            reason = (
+                "Grappler has lowered the form's conditionals to Switch and Merge. Compile the "
+                "process itself, or make the form with Grappler's function_optimization off."
+            )
+        _LOG.warning("The plan has no TFLite graph, so Android devices cannot run it: %s", reason)

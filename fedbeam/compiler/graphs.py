@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf import any_pb2
 
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.plan_parts import make_tensor_spec_from_tensor
@@ -64,21 +63,12 @@ def tensor_message(tensor: tf.Tensor, shape_hint: Any = None) -> tensors_pb2.Ten
     return spec_message(make_tensor_spec_from_tensor(tensor, shape_hint))
 
 
-def packed(graph: tf.compat.v1.GraphDef) -> any_pb2.Any:
-    message = any_pb2.Any()
-    message.Pack(graph, deterministic=True)
-    return message
-
-
-def packed_for(graph: tf.Graph, spec: plan_pb2.TensorflowSpec) -> any_pb2.Any:
+def needed_part(graph: tf.Graph, spec: plan_pb2.TensorflowSpec) -> tf.compat.v1.GraphDef:
     """Returns the part of the graph that the spec's call needs."""
     tensors = [tensor.name for tensor in [*spec.input_tensor_specs, *spec.output_tensor_specs]]
     needed = [spec.dataset_token_tensor_name, *tensors, *spec.target_node_names]
-    return packed(
-        tf.compat.v1.graph_util.extract_sub_graph(
-            graph.as_graph_def(), [node_name(name) for name in needed if name]
-        )
-    )
+    nodes = [node_name(name) for name in needed if name]
+    return tf.compat.v1.graph_util.extract_sub_graph(graph.as_graph_def(), nodes)
 
 
 def as_local(computation: tff.Computation) -> tff.Computation:

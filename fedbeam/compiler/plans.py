@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fedbeam import checkpoints
-from fedbeam.compiler.checks import check_next, intrinsics_of, refusing
+from fedbeam.compiler.checks import check_next, parts_of, refusing
 from fedbeam.compiler.client import (
     ClientWork,
     Selectors,
     add_client,
+    add_tflite_graph,
     as_preprocessing,
     example_selectors,
 )
@@ -16,12 +17,11 @@ from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.process import (
     DistributeAggregateForm,
     MapReduceForm,
-    as_process,
     deserialized,
     initial_tensors,
+    next_and_initial,
     standard_next,
 )
-from fedbeam.compiler.tflite import add_tflite_graph
 from fedbeam.compiler.v1 import add_v1_server
 from fedbeam.compiler.v2 import add_v2_server, check_has_v2_name
 from fedbeam.errors import PlanError, UsageError
@@ -67,12 +67,12 @@ def compile_plan(
         PlanError: The process cannot be a plan, or its code failed.
         UsageError: There is no such phase.
     """
-    process = as_process(source[0] if len(source) == 1 else source)
-    computation = _as_computation(process.next)
+    next_round, initial = next_and_initial(source[0] if len(source) == 1 else source)
+    computation = _as_computation(next_round)
     check_next(computation)
-    tensors = initial_tensors(process.initial, computation.type_signature.parameter[0])
+    tensors = initial_tensors(initial, computation.type_signature.parameter[0])
     plan = compile_next(
-        process.next, phase=phase, preprocess=preprocess, selectors=selectors, tflite=tflite
+        next_round, phase=phase, preprocess=preprocess, selectors=selectors, tflite=tflite
     )
     compiled = CompiledPlan(plan, checkpoints.encode(tensors))
     if out is not None:
@@ -140,7 +140,7 @@ def _server_side(
                     computation, WITHOUT_GRAPPLER
                 )
             return plan, add_v1_server(plan, given)
-        for intrinsic in intrinsics_of(computation.to_building_block()):
+        for intrinsic in parts_of(computation.to_building_block(), tff.framework.Intrinsic):
             if intrinsic.intrinsic_def().aggregation_kind:
                 check_has_v2_name(intrinsic.uri)
         if not isinstance(given, DistributeAggregateForm):

@@ -1,7 +1,6 @@
 """Finds the next computation and the initial state in whatever the user hands the compiler."""
 
 import contextlib
-import dataclasses
 import inspect
 import secrets
 from typing import Any
@@ -27,15 +26,8 @@ _ACCEPTED = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Process:
-    """What the user gave: one round's computation, and where its state starts."""
-
-    next: Any  # A computation, a MapReduceForm or a DistributeAggregateForm.
-    initial: Any  # An initialize computation, or the state itself.
-
-
-def as_process(source: Any) -> Process:
+def next_and_initial(source: Any) -> tuple[Any, Any]:
+    """Returns next, as a computation or a form, and initialize or else the initial state itself."""
     if hasattr(source, "initialize") and hasattr(source, "next") and not inspect.isclass(source):
         source = source.initialize, source.next
     if isinstance(source, tuple | list) and len(source) == 2:
@@ -43,7 +35,7 @@ def as_process(source: Any) -> Process:
     if _is_next(deserialized(source)):
         raise PlanError(f"A {type(source).__name__} alone has no initial state. {_ACCEPTED}")
     if callable(source) and not isinstance(source, tf.Module):  # A Keras model is callable too.
-        return as_process(_call(source))
+        return next_and_initial(_call(source))
     raise PlanError(f"A {type(source).__name__} cannot be compiled. {_ACCEPTED}")
 
 
@@ -58,13 +50,13 @@ def deserialized(value: Any) -> Any:
     return value
 
 
-def _from_pair(first: Any, second: Any) -> Process:
+def _from_pair(first: Any, second: Any) -> tuple[Any, Any]:
     if isinstance(first, MapReduceForm | DistributeAggregateForm):
-        return Process(next=first, initial=second)
+        return first, second
     if _is_next(second):
-        return Process(next=second, initial=first)
+        return second, first
     if _is_next(first) and first.type_signature.parameter is not None:
-        return Process(next=first, initial=second)
+        return first, second
     raise PlanError(
         f"The pair ({type(first).__name__}, {type(second).__name__}) holds no next computation, "
         f"whole or serialized. {_ACCEPTED}"

@@ -6,24 +6,28 @@ Its one graph keeps values in variables between calls, and gets secure sums by s
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from fedbeam.compiler import graphs
-from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.client import ClientWork
 from fedbeam.compiler.federated import tff
-from fedbeam.compiler.graphs import evaluate, inline, packed
-from fedbeam.compiler.plan_parts import make_metric
-from fedbeam.compiler.values import METRICS, STATE, leaves, tensor_specs
+from fedbeam.compiler.graphs import evaluate, inline
+from fedbeam.compiler.values import (
+    METRICS,
+    STATE,
+    leaves,
+    nested_names,
+    paired,
+    tensor_specs,
+    unplaced,
+)
 from fedbeam.engine.intrinsics import SECURE
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
 
 Form: TypeAlias = tff.backends.mapreduce.MapReduceForm
-
-
 # By the name that each has in a checkpoint.
 Variables = Mapping[str, tf.Variable]
 
@@ -71,7 +75,7 @@ def add_v1_server(plan: plan_pb2.Plan, form: Form) -> ClientWork:
         phase.write_client_init.CopyFrom(_write_client_init(form, state, client_init))
         aggregate = _add_aggregation(phase, form, _make_variables(update), sums)
         _add_apply(plan, form, state, aggregate)
-    plan.server_graph_bytes.CopyFrom(packed(graph.as_graph_def()))
+    plan.server_graph_bytes.Pack(graph.as_graph_def(), deterministic=True)
     secure = {each.node: each.spec for each in sums}
     return ClientWork(form.work, client_init, update | secure, list(secure))
 
@@ -134,15 +138,13 @@ def _add_apply(
     plan: plan_pb2.Plan, form: Form, state: Variables, aggregate: list[tf.Tensor]
 ) -> None:
     phase = plan.phase[0].server_phase
-    metrics = _make_variables(tensor_specs(result_types(form.type_signature)[1], METRICS))
+    metrics = _make_variables(tensor_specs(unplaced(form.type_signature.result)[1], METRICS))
     saved = {**state, **metrics}
     applied = _assign_result(saved, form.update, _read(state) + aggregate, "apply")
     phase.apply_aggregrated_updates_op = _one_op(applied, "apply_aggregate")
     for name, variable in metrics.items():
-        metric = make_metric(variable, STATE)
-        # A field's name may hold characters that a variable's cannot.
-        metric.stat_name = STATE + name.removeprefix(METRICS)
-        phase.metrics.append(metric)
+        stat_name = STATE + name.removeprefix(METRICS)
+        phase.metrics.add(variable_name=variable.read_value().name, stat_name=stat_name)
     if saved:
         plan.server_savepoint.CopyFrom(_checkpoint_op("server_savepoint", saved, restored=state))
         plan.server_savepoint.before_restore_op = _one_op(_initializers(metrics), "clear_metrics")
@@ -225,9 +227,10 @@ def _secure_sums(form: Form) -> list[_SecureTensor]:
         specs = tensor_specs(value_type, str(position))
         if not specs:
             continue
-        numbers = iter(number.item() for number in evaluate(parameters))
-        spread = _spread(parameters.type_signature.result, value_type, numbers)
-        for (path, spec), number in zip(specs.items(), spread, strict=True):
+        given = parameters.type_signature.result
+        numbers = dict(zip(dict(leaves(given, "")), evaluate(parameters), strict=True))
+        for path, name in paired(nested_names(value_type, str(position)), nested_names(given, "")):
+            spec, number = specs[path], numbers[name].item()
             if number < 0 or not spec.shape.is_fully_defined():
                 raise PlanError(
                     f"A {intrinsic} has the parameter {number} and a value of shape {spec.shape}. "
@@ -236,11 +239,3 @@ def _secure_sums(form: Form) -> list[_SecureTensor]:
             node = f"sidechannel_secagg_{intrinsic}_update{path.removeprefix(str(position))}"
             sums.append(_SecureTensor(bound, node, path, spec, number))
     return sums
-
-
-def _spread(parameter_type: tff.Type, value_type: tff.Type, numbers: Any) -> list[int]:
-    """Returns a number for each tensor, where one parameter may stand for a whole struct."""
-    if isinstance(parameter_type, tff.TensorType):
-        return [next(numbers)] * len(list(leaves(value_type, "")))
-    pairs = zip(parameter_type, value_type, strict=True)
-    return [number for pair in pairs for number in _spread(*pair, numbers)]

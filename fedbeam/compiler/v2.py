@@ -1,6 +1,5 @@
 """Builds a V2 server phase from a DistributeAggregateForm."""
 
-import dataclasses
 import re
 from typing import Any, TypeAlias
 
@@ -8,62 +7,40 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.compiler import graphs
-from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.client import ClientWork
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.graphs import as_local, inline, spec_message, tensor_message
-from fedbeam.compiler.values import METRICS, STATE, leaves, tensor_specs, unplaced
+from fedbeam.compiler.values import METRICS, STATE, nested_names, paired, tensor_specs, unplaced
 from fedbeam.engine.intrinsics import PLAIN, SECURE, WEIGHTED_MEAN
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
 
 Form: TypeAlias = tff.backends.mapreduce.DistributeAggregateForm
-
+Specs = dict[str, tf.TensorSpec]
+_Argument: TypeAlias = plan_pb2.ServerAggregationConfig.IntrinsicArg
 
 _INTERMEDIATE_STATE = "intermediate_state"
-
 _OF_TWO_ARGUMENTS = (WEIGHTED_MEAN, *SECURE)
-
-Specs = dict[str, tf.TensorSpec]
-
-
-_Argument = plan_pb2.ServerAggregationConfig.IntrinsicArg
-
-
-@dataclasses.dataclass(frozen=True)
-class _Routes:
-    """A form's broadcasts and aggregations, as routes between named tensors."""
-
-    broadcast_inputs: Specs
-    broadcast_sources: dict[str, str]  # For each tensor of the client init, its broadcast input.
-    client_init: Specs
-    update: Specs
-    secure: list[str]
-    intermediate_state: Specs
-    # An aggregation has no field for a constant, so these join the intermediate state.
-    literals: dict[str, np.ndarray]
-    aggregations: list[plan_pb2.ServerAggregationConfig]
-    aggregate: Specs
 
 
 def add_v2_server(plan: plan_pb2.Plan, form: Form) -> ClientWork:
     """Adds the server's side to the plan, and returns the clients' side."""
     state = tensor_specs(form.type_signature.parameter[0], STATE)
-    metrics = tensor_specs(result_types(form.type_signature)[1], METRICS)
+    metrics = tensor_specs(unplaced(form.type_signature.result)[1], METRICS)
     for name in metrics:
         if not re.fullmatch(r"[\w./-]*[\w.-]", name, re.ASCII):
             raise PlanError(
                 f"A V2 plan names a graph node after each metric, so {name!r} may hold only ASCII "
                 "letters, digits, '_', '.' and '-'. Rename the metric, or use the phase v1."
             )
-    routes = _read_routes(form)
+    routes = _Routes(form)
     plan.phase[0].server_phase_v2.aggregations.extend(routes.aggregations)
     _add_prepare(plan, form, state, routes)
     _add_result(plan, form, state, metrics, routes)
     return ClientWork(as_local(form.client_work), routes.client_init, routes.update, routes.secure)
 
 
-def _add_prepare(plan: plan_pb2.Plan, form: Form, state: Specs, routes: _Routes) -> None:
+def _add_prepare(plan: plan_pb2.Plan, form: Form, state: Specs, routes: "_Routes") -> None:
     phase = plan.phase[0].server_phase_v2
     if not (routes.client_init or routes.intermediate_state or routes.literals):
         return
@@ -89,15 +66,11 @@ def _add_prepare(plan: plan_pb2.Plan, form: Form, state: Specs, routes: _Routes)
     router.prepare_server_state_input_filepath_tensor_name = state_path.name
     router.prepare_output_filepath_tensor_name = client_path.name
     router.prepare_intermediate_state_output_filepath_tensor_name = intermediate_path.name
-    plan.server_graph_prepare_bytes.CopyFrom(graphs.packed_for(graph, spec))
+    plan.server_graph_prepare_bytes.Pack(graphs.needed_part(graph, spec), deterministic=True)
 
 
 def _add_result(
-    plan: plan_pb2.Plan,
-    form: Form,
-    state: Specs,
-    metrics: Specs,
-    routes: _Routes,
+    plan: plan_pb2.Plan, form: Form, state: Specs, metrics: Specs, routes: "_Routes"
 ) -> None:
     phase = plan.phase[0].server_phase_v2
     spec, router = phase.tensorflow_spec_result, phase.result_router
@@ -119,7 +92,7 @@ def _add_result(
     router.result_intermediate_state_input_filepath_tensor_name = intermediate_path.name
     router.result_aggregate_result_input_filepath_tensor_name = aggregate_path.name
     router.result_server_state_output_filepath_tensor_name = state_path.name
-    plan.server_graph_result_bytes.CopyFrom(graphs.packed_for(graph, spec))
+    plan.server_graph_result_bytes.Pack(graphs.needed_part(graph, spec), deterministic=True)
 
 
 def _paths(*names: str) -> list[tf.Tensor]:
@@ -134,95 +107,72 @@ def check_has_v2_name(uri: str) -> None:
         )
 
 
-def _read_routes(form: Form) -> _Routes:
-    broadcast_type, state_type = form.server_prepare.type_signature.result
-    update_type = form.client_work.type_signature.result
-    state, update = (
-        tensor_specs(state_type, _INTERMEDIATE_STATE),
-        tensor_specs(update_type, "update"),
-    )
-    literals: dict[str, np.ndarray] = {}
+class _Routes:
+    """A form's broadcasts and aggregations, as routes between named tensors."""
 
-    client_init = tensor_specs(form.server_to_client_broadcast.type_signature.result, "client")
-    parameter = _names(broadcast_type, "broadcast")
-    sources = [
-        name
-        for call in _calls(form.server_to_client_broadcast)
-        for name in tf.nest.flatten(_resolve(call.argument, parameter, literals))
-    ]
+    def __init__(self, form: Form) -> None:
+        broadcast_type, state_type = form.server_prepare.type_signature.result
+        update_type = form.client_work.type_signature.result
+        broadcast = form.server_to_client_broadcast
+        self.intermediate_state = tensor_specs(state_type, _INTERMEDIATE_STATE)
+        self.update = tensor_specs(update_type, "update")
+        self.client_init = tensor_specs(broadcast.type_signature.result, "client")
+        self.broadcast_inputs = tensor_specs(broadcast_type, "broadcast")
+        # An aggregation has no field for a constant, so these join the intermediate state.
+        self.literals: dict[str, np.ndarray] = {}
 
-    def argument(name: str) -> plan_pb2.ServerAggregationConfig.IntrinsicArg:
-        if name in update:
-            return _Argument(input_tensor=spec_message(update[name], name))
-        spec = state[name] if name in state else tf.TensorSpec((), literals[name].dtype)
-        return _Argument(state_tensor=spec_message(spec, name))
+        parameter = nested_names(broadcast_type, "broadcast")
+        sources = [self._resolve(call.argument, parameter) for call in _calls(broadcast)]
+        # For each tensor of the client init, its broadcast input.
+        self.broadcast_sources = dict(zip(self.client_init, tf.nest.flatten(sources), strict=True))
 
-    aggregate: Specs = {}
-    aggregations, secure = [], []
-    parameter = [_names(state_type, _INTERMEDIATE_STATE), _names(update_type, "update")]
-    for index, call in enumerate(_calls(form.client_to_server_aggregation)):
-        uri = call.function.uri
-        check_has_v2_name(uri)
-        given = _resolve(call.argument, parameter, literals)
-        rows = (
-            _paired(*given)
-            if uri in _OF_TWO_ARGUMENTS
-            else [[name] for name in tf.nest.flatten(given)]
-        )
-        outputs = tensor_specs(call.type_signature, f"intermediate_update/0/{index}")
-        aggregate |= outputs
+        self.aggregate: Specs = {}
+        self.aggregations: list[plan_pb2.ServerAggregationConfig] = []
+        self.secure: list[str] = []
+        parameter = [
+            nested_names(state_type, _INTERMEDIATE_STATE),
+            nested_names(update_type, "update"),
+        ]
+        for index, call in enumerate(_calls(form.client_to_server_aggregation)):
+            check_has_v2_name(call.function.uri)
+            outputs = tensor_specs(call.type_signature, f"intermediate_update/0/{index}")
+            self._add_aggregation(
+                call.function.uri, self._resolve(call.argument, parameter), outputs
+            )
+
+    def _add_aggregation(self, uri: str, given: Any, outputs: Specs) -> None:
+        rows = paired(*given) if uri in _OF_TWO_ARGUMENTS else [[n] for n in tf.nest.flatten(given)]
+        self.aggregate |= outputs
         for row, (name, spec) in zip(rows, outputs.items(), strict=True):
-            aggregations.append(
+            self.aggregations.append(
                 plan_pb2.ServerAggregationConfig(
                     intrinsic_uri=uri,
-                    intrinsic_args=[argument(name) for name in row],
+                    intrinsic_args=map(self._argument, row),
                     output_tensors=[spec_message(spec, name)],
                 )
             )
-            if uri in SECURE and row[0] not in secure:
-                secure.append(row[0])
-    return _Routes(
-        broadcast_inputs=tensor_specs(broadcast_type, "broadcast"),
-        broadcast_sources=dict(zip(client_init, sources, strict=True)),
-        client_init=client_init,
-        update=update,
-        secure=secure,
-        intermediate_state=state,
-        literals=literals,
-        aggregations=aggregations,
-        aggregate=aggregate,
-    )
+            if uri in SECURE and row[0] not in self.secure:
+                self.secure.append(row[0])
+
+    def _argument(self, name: str) -> _Argument:
+        if name in self.update:
+            return _Argument(input_tensor=spec_message(self.update[name], name))
+        state = self.intermediate_state
+        spec = state[name] if name in state else tf.TensorSpec((), self.literals[name].dtype)
+        return _Argument(state_tensor=spec_message(spec, name))
+
+    def _resolve(self, block: Any, parameter: Any) -> Any:
+        """Returns the names that an argument picks. A form allows only selections and literals."""
+        if isinstance(block, tff.framework.Reference):
+            return parameter
+        if isinstance(block, tff.framework.Selection):
+            return self._resolve(block.source, parameter)[block.as_index()]
+        if isinstance(block, tff.framework.Literal):
+            name = f"{_INTERMEDIATE_STATE}/literal/{len(self.literals)}"
+            self.literals[name] = np.asarray(block.value, block.type_signature.dtype).reshape(())
+            return name
+        return [self._resolve(field, parameter) for field in block]
 
 
 def _calls(computation: tff.Computation) -> list[tff.framework.Call]:
     return [call for _, call in computation.to_building_block().result.locals]
-
-
-def _names(tff_type: tff.Type, prefix: str) -> Any:
-    """Returns the tensors' names, nested as the type is."""
-    names = iter(name for name, _ in leaves(tff_type, prefix))
-
-    def nest(part: tff.Type) -> Any:
-        return [nest(field) for field in part] if isinstance(part, tff.StructType) else next(names)
-
-    return nest(unplaced(tff_type))
-
-
-def _resolve(block: Any, parameter: Any, literals: dict[str, np.ndarray]) -> Any:
-    """Returns the names that an argument picks. The form allows only selections and literals."""
-    if isinstance(block, tff.framework.Reference):
-        return parameter
-    if isinstance(block, tff.framework.Selection):
-        return _resolve(block.source, parameter, literals)[block.as_index()]
-    if isinstance(block, tff.framework.Literal):
-        name = f"{_INTERMEDIATE_STATE}/literal/{len(literals)}"
-        literals[name] = np.asarray(block.value, block.type_signature.dtype).reshape(())
-        return name
-    return [_resolve(field, parameter, literals) for field in block]
-
-
-def _paired(values: Any, parameters: Any) -> list[list[str]]:
-    """Returns each value with its weight or bound, of which one may stand for a whole struct."""
-    if isinstance(parameters, str):
-        return [[value, parameters] for value in tf.nest.flatten(values)]
-    return [row for pair in zip(values, parameters, strict=True) for row in _paired(*pair)]

@@ -39,6 +39,22 @@ def leaves(tff_type: tff.Type, prefix: str) -> Iterator[tuple[str, tff.Type]]:
         yield prefix, tff_type
 
 
+def nested_names(tff_type: tff.Type, prefix: str) -> Any:
+    """Returns the leaves' names in lists, nested as the type is."""
+    tff_type = unplaced(tff_type)
+    if not isinstance(tff_type, tff.StructType):
+        return prefix
+    fields = enumerate(tff.structure.iter_elements(tff_type))
+    return [nested_names(field, f"{prefix}/{name or index}") for index, (name, field) in fields]
+
+
+def paired(values: Any, parameters: Any) -> list[list[str]]:
+    """Returns each value with its weight or bound, of which one may stand for a whole struct."""
+    if isinstance(parameters, str):
+        return [[value, parameters] for value in tf.nest.flatten(values)]
+    return [row for pair in zip(values, parameters, strict=True) for row in paired(*pair)]
+
+
 def tensor_specs(tff_type: tff.Type, prefix: str) -> dict[str, tf.TensorSpec]:
     """Returns the tensors of a checkpoint that holds a value of this type."""
     specs = {}

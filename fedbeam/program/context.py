@@ -35,7 +35,7 @@ class FederatedContext(tff.program.FederatedContext):
     """Serves a population's devices until it is closed. Within `with`, it is TFF's context.
 
     Args:
-        base_context: ComputationRuns the computations that are no FederatedComputation.
+        base_context: Runs the computations that are no FederatedComputation.
         run: The folder of the computations' runs. By default a temporary one.
         options: Beam's options for the rounds.
         clear_secure_sums: Lets clients send the inputs of secure sums in the clear.

@@ -16,7 +16,7 @@ from fedbeam.storage import Location, open_folder
 
 
 @dataclasses.dataclass(frozen=True)
-class SourceSpec:
+class SourceIterator(tff.program.FederatedDataSourceIterator):
     """Where the clients are: a `population` of devices, or the folder `data` of simulated ones."""
 
     selectors: Selectors
@@ -26,49 +26,40 @@ class SourceSpec:
 
     @property
     def federated_type(self) -> tff.FederatedType:
-        return tff.FederatedType(_data_type(self.selectors), tff.CLIENTS)
+        datasets = _map(lambda selector: EXAMPLES, self.selectors) or EXAMPLES
+        return tff.FederatedType(tff.to_type(datasets), tff.CLIENTS)
+
+    def select(self, k: int | None = None) -> "Selection":
+        if not isinstance(k, numbers.Integral) or k < 1:
+            raise UsageError(f"Cannot select {k!r} clients. Give a whole number of at least 1.")
+        return Selection(self, int(k))
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({**vars(self), "selectors": _map(_to_hex, self.selectors)}).encode()
+
+    @classmethod
+    def from_bytes(cls, buffer: bytes) -> Self:
+        fields = json.loads(buffer)
+        return cls(**{**fields, "selectors": _map(_from_hex, fields["selectors"])})
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
     """A number of clients, which stands for their data in a call. The program never sees that."""
 
-    source: SourceSpec
+    source: SourceIterator
     clients: int
 
 
-@dataclasses.dataclass
-class SourceIterator(tff.program.FederatedDataSourceIterator):
-    source: SourceSpec
-
-    @property
-    def federated_type(self) -> tff.FederatedType:
-        return self.source.federated_type
-
-    def select(self, k: int | None = None) -> Selection:
-        if not isinstance(k, numbers.Integral) or k < 1:
-            raise UsageError(f"Cannot select {k!r} clients. Give a whole number of at least 1.")
-        return Selection(self.source, int(k))
-
-    def to_bytes(self) -> bytes:
-        fields = {**vars(self.source), "selectors": _map(_to_hex, self.source.selectors)}
-        return json.dumps(fields).encode()
-
-    @classmethod
-    def from_bytes(cls, buffer: bytes) -> Self:
-        fields = json.loads(buffer)
-        return cls(SourceSpec(**{**fields, "selectors": _map(_from_hex, fields["selectors"])}))
-
-
 class _DataSource(tff.program.FederatedDataSource):
-    _source: SourceSpec
+    _source: SourceIterator
 
     @property
     def federated_type(self) -> tff.FederatedType:
         return self._source.federated_type
 
     def iterator(self) -> SourceIterator:
-        return SourceIterator(self._source)
+        return self._source  # It keeps no position, so one serves all.
 
 
 class FederatedDataSource(_DataSource):
@@ -79,7 +70,7 @@ class FederatedDataSource(_DataSource):
         self.example_selector = example_selector
         if example_selector is None:
             raise UsageError("The example selector is None. Give an ExampleSelector.")
-        self._source = SourceSpec(_map(_selector, example_selector), population=population_name)
+        self._source = SourceIterator(_map(_selector, example_selector), population=population_name)
 
 
 class SimulatedDataSource(_DataSource):
@@ -99,7 +90,7 @@ class SimulatedDataSource(_DataSource):
                 "with one <client>.tfrecord for each client."
             )
         url = data if isinstance(data, str) and "://" in data else open_folder(data).url
-        self._source = SourceSpec(_map(_selector, example_selector), data=url, seed=seed)
+        self._source = SourceIterator(_map(_selector, example_selector), data=url, seed=seed)
 
 
 def _map(function: Any, selectors: Selectors) -> Any:
@@ -111,10 +102,6 @@ def _map(function: Any, selectors: Selectors) -> Any:
     if isinstance(selectors, list | tuple):
         return [_map(function, field) for field in selectors]
     return None if selectors is None else function(selectors)
-
-
-def _data_type(selectors: Selectors) -> tff.Type:
-    return tff.to_type(_map(lambda selector: EXAMPLES, selectors) or EXAMPLES)
 
 
 def _selector(given: Any) -> ExampleSelector:

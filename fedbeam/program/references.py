@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.checkpoints import Tensors
-from fedbeam.compiler.checks import result_types
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import METRICS, STATE, from_tensors, leaves, unplaced
 
@@ -46,7 +45,7 @@ def lazy_result(savepoint: Savepoint, signature: tff.FunctionType) -> Any:
     holders = {STATE: savepoint, METRICS: _metrics_of(savepoint)}
     flat = [
         RoundValue(holders[prefix], name, leaf)
-        for part, prefix in zip(result_types(signature), (STATE, METRICS), strict=True)
+        for part, prefix in zip(result_type, (STATE, METRICS), strict=True)
         for name, leaf in leaves(part, prefix)
     ]
     packed = tff.structure.pack_sequence_as(result_type, flat)

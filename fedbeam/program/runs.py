@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
-from fedbeam.engine.graphs.graph import node_name
+from fedbeam.engine.graphs.graph import data_inputs, node_name
 from fedbeam.engine.plans import open_plan
 from fedbeam.errors import RunError
 from fedbeam.protos import Plan
@@ -112,8 +112,7 @@ def _fingerprint(plan: Plan) -> collections.Counter:
 def _steps(nodes: Sequence[Any]) -> Iterator[tuple]:
     described = {node.name: hash((node.op, *_attributes(node))) for node in nodes}
     for node in nodes:
-        inputs = (node_name(edge) for edge in node.input if not edge.startswith("^"))
-        yield described[node.name], *map(described.get, inputs)
+        yield described[node.name], *(described.get(node_name(edge)) for edge in data_inputs(node))
 
 
 def _attributes(node: Any) -> Iterator[tuple[str, bytes]]:

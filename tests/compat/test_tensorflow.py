@@ -83,3 +83,11 @@ def test_dataset_options_are_serialized_for_their_op():
     dataset = tf.data.experimental.from_variant(handle, tf.TensorSpec([], tf.int64))
     stored = tf.raw_ops.GetOptions(input_dataset=tf.data.experimental.to_variant(dataset))
     assert stored.numpy() == compat.serialize_dataset_options(options) != b""
+
+
+@pytest.mark.tff
+def test_a_custom_op_can_be_defined_twice_and_then_built():
+    for _ in range(2):
+        compat.define_op("Answer", "name: 'Answer' output_arg { name: 'out' type: DT_INT32 }")
+
+    assert tf.Graph().create_op("Answer", [], [tf.int32]).op_def.output_arg[0].name == "out"

@@ -14,13 +14,12 @@ from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
 from fedbeam.checkpoints.tensors import aligned_copy
 from fedbeam.clients.graphs import ops
-from fedbeam.clients.graphs.files import plain_restores, plain_save
 from fedbeam.clients.graphs.reuse import for_many_clients
-from fedbeam.engine.graphs.graph import Graph, constant_value
+from fedbeam.engine.graphs.graph import Graph, Restore, constant_value, find_restores, node_name
 from fedbeam.engine.graphs.runtime import GraphSession, SessionPool
-from fedbeam.errors import GraphError, PlanError
+from fedbeam.errors import DataError, GraphError, PlanError
 from fedbeam.protos import plan_pb2
-from fedbeam.protos.graphs_pb2 import GraphDef
+from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
 
 _LONGEST_CAUSE = 300
 
@@ -58,8 +57,9 @@ class ClientRunner:
         graph = Graph(self._definition)
         nodes = graph.dependencies([*spec.target_node_names, *self._secure])
         self.collections = _collections(graph)
-        self._restores = plain_restores(graph, nodes, self._router.input_filepath_tensor_name)
-        save = plain_save(graph, nodes, self._router.output_filepath_tensor_name)
+        # Feeding and fetching tensors is several times faster than TensorFlow's checkpoint ops.
+        self._restores = _plain_restores(graph, nodes, self._router.input_filepath_tensor_name)
+        save = _plain_save(graph, nodes, self._router.output_filepath_tensor_name)
         saver, self._saved = save or ("", {})
         self._targets = [target for target in spec.target_node_names if target != saver]
         # A table that one client fills must not reach the next.
@@ -126,6 +126,37 @@ def _dataset(
         for key in set(wanted.keys)
     }
     return [paths[key].encode() for key in wanted.keys]
+
+
+def _plain_restores(graph: Graph, nodes: list[NodeDef], path: str) -> list[Restore] | None:
+    """Returns the restores from `path`, or `None` unless whole tensors are all that is read."""
+    users = _users(nodes, path)
+    if any(node.op != "RestoreV2" for node in users):
+        return None
+    try:
+        restores = find_restores(graph, users)
+    except (PlanError, DataError):
+        return None
+    awaited = {edge for node in nodes for edge in node.input if edge.startswith("^")}
+    if any(f"^{node.name}" in awaited for node in users) or any(each.box for each in restores):
+        return None
+    return restores
+
+
+def _plain_save(graph: Graph, nodes: list[NodeDef], path: str) -> tuple[str, dict[str, str]] | None:
+    """Returns the one op that writes `path` in whole tensors, and what it saves by name."""
+    users = _users(nodes, path)
+    if len(users) != 1 or users[0].op != "SaveSlices" or _users(nodes, users[0].name):
+        return None
+    _, names, slicings, *tensors = users[0].input
+    saved, boxes = graph.strings(names), graph.strings(slicings)
+    if saved is None or boxes is None or any(boxes) or len(saved) != len(tensors):
+        return None
+    return users[0].name, dict(zip(saved, tensors, strict=True))
+
+
+def _users(nodes: list[NodeDef], tensor: str) -> list[NodeDef]:
+    return [node for node in nodes if node_name(tensor) in map(node_name, node.input)]
 
 
 def _collections(graph: Graph) -> list[str]:
