@@ -15,6 +15,7 @@ setup(
         "aiohttp>=3.9",
         "apache-beam>=2.72",
         "cachetools>=5.3",
+        "cloudpickle>=3",
         "cramjam>=2.8",
         "fastcrc>=0.5",
         "fsspec>=2025.3",

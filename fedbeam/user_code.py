@@ -1,15 +1,20 @@
-"""Turns failures in other people's Python code into errors of one line."""
+"""Other people's Python code: its failures as errors of one line, and its functions as bytes."""
 
 import contextlib
+import inspect
 import sysconfig
 import textwrap
+import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fedbeam.errors import FedbeamError
+from fedbeam.errors import FedbeamError, UsageError
 
 _LIBRARIES = ("<", *map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parent}/")
+
+ONE_AT_A_TIME = threading.Lock()
+"""Held while a job's worker calls a user's function, which may keep its model in a global."""
 
 
 def summarize_error(error: BaseException) -> str:
@@ -29,3 +34,31 @@ def running_user_code(what: str, raises: type[FedbeamError] = FedbeamError) -> I
         own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
         raise raises(f"{what} failed{place}: {summarize_error(error)}. Mend that code.") from None
+
+
+def pickle_function(function: Callable, with_its_module: bool = False) -> bytes:
+    """Returns a function, even a lambda or a notebook's, as another process can load it.
+
+    `with_its_module` is for a machine that lacks the user's file: what the function uses of it goes
+    along.
+    """
+    import cloudpickle
+
+    module = inspect.getmodule(getattr(function, "func", function))
+    is_own = not getattr(module, "__file__", "<").startswith(_LIBRARIES)
+    with contextlib.ExitStack() as stack:
+        if (
+            with_its_module
+            and module
+            and is_own
+            and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps(function)
+        except Exception as error:  # Any object's own code may refuse.
+            raise UsageError(
+                f"The function cannot be sent to other processes: {summarize_error(error)}. Make "
+                "that object inside the function, or define the function in a file of its own."
+            ) from None

@@ -1,15 +1,18 @@
-"""Runs an evaluation plan on the models of past rounds, as one Beam job."""
+"""Evaluates the models of past rounds, by an evaluation plan or by a function."""
 
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
 from fedbeam.clients.population import Client, find_population
+from fedbeam.clients.simulation import load_trainer
 from fedbeam.engine.plans import Plan
 from fedbeam.errors import CheckpointError, DataError, RoundError, UsageError
+from fedbeam.formats.weights import Weights
 from fedbeam.pipelines.runners.launcher import Launcher, cores
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
@@ -18,11 +21,11 @@ from fedbeam.runs.evaluations import Evaluation
 from fedbeam.runs.history import Rounds, select_savepoints
 from fedbeam.runs.run import Run
 from fedbeam.steps.check import Source, read_plan, read_source
-from fedbeam.steps.evaluate import Evaluator, evaluation_state
+from fedbeam.steps.evaluate import Evaluator, evaluate_by_function, evaluation_state
 from fedbeam.steps.init import init_run
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
-from fedbeam.transforms.evaluate import EvaluateRounds
-from fedbeam.transforms.simulate import load_trainer
+from fedbeam.transforms.evaluate import EvaluateByFunction, EvaluateRounds
+from fedbeam.user_code import pickle_function
 
 _LOG = logging.getLogger(__name__)
 _INITIAL = "initial.ckpt"
@@ -30,11 +33,12 @@ _INITIAL = "initial.ckpt"
 
 def evaluate(
     run: Location,
-    plan: Source,
-    data: Location,
+    plan: Source | None = None,
+    data: Location | None = None,
     rounds: Rounds = None,
     options: BeamOptions = None,
     *,
+    function: Callable[[Weights], Mapping[str, Any]] | None = None,
     checkpoint: Source | None = None,
     clients: int | None = None,
     seed: int = 0,
@@ -44,7 +48,7 @@ def evaluate(
     on_setback: Callable[[str], None] = _LOG.warning,
     progress: Progress | None = None,
 ) -> list[Evaluation]:
-    """Runs an evaluation plan on past rounds' models, and stores the results with the run.
+    """Evaluates past rounds' models by a plan or a function, and stores the results with the run.
 
     Args:
         run: The run's path or URL.
@@ -52,6 +56,7 @@ def evaluate(
         data: A folder with each client's examples in `<client>.tfrecord`.
         rounds: Such as `3` or `"0-30"`; by default the last. Each gets the same clients.
         options: Beam's options.
+        function: In place of a plan and data: takes what `load_weights` gives, and returns metrics.
         checkpoint: The plan's own initial state; by default the initial.ckpt beside it.
         clients: How many clients to sample; by default all.
         seed: Decides the sample.
@@ -72,6 +77,10 @@ def evaluate(
     opened = Run.open(run, storage_options)
     if not (numbers := select_savepoints(opened, rounds)):
         return []
+    if function is not None and all(each is None for each in (plan, data, checkpoint, clients)):
+        return _evaluate_function(opened, numbers, function, name, launcher, progress)
+    if function is not None or plan is None or data is None:
+        raise UsageError("Give --function alone, or --plan with --data.")
     loaded, folder = read_plan(plan, phase, storage_options), opened.open_beside(data)
     launcher.require_runnable(opened.folder, folder)
     initial = _read_initial(plan, checkpoint, storage_options)
@@ -99,6 +108,28 @@ def evaluate(
             )
         _report_failures(evaluator, numbers, folder, on_setback)
     return [evaluations.read_evaluation(opened, number, evaluator.name) for number in numbers]
+
+
+def _evaluate_function(
+    run: Run,
+    rounds: list[int],
+    function: Callable,
+    name: str | None,
+    launcher: Launcher,
+    progress: Progress | None,
+) -> list[Evaluation]:
+    own_name = re.sub("[^A-Za-z0-9_]", "", getattr(function, "__name__", "")).strip("_")[:80]
+    name = name or own_name or "evaluate"
+    if launcher.is_direct:  # Here, where the function's model and data are loaded already.
+        for done, round in enumerate(rounds, 1):
+            evaluate_by_function(round, run, function, name)
+            if progress:
+                progress(done, len(rounds))
+    else:
+        job = EvaluateByFunction(run, rounds, pickle_function(function, with_its_module=True), name)
+        job_name = f"evaluate-{rounds[0]}-{rounds[-1]}"
+        launcher.run(job, name=job_name, workers=1, folders=[run.folder])
+    return [evaluations.read_evaluation(run, round, name) for round in rounds]
 
 
 def _read_initial(plan: Source, checkpoint: Source | None, options: StorageOptions) -> Tensors:

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection
 
-from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import distance
 from fedbeam.errors import CorruptRunError, DataError, RunError
+from fedbeam.formats.update import read_tensors
 from fedbeam.pipelines.round import already_done, run_attempt
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
@@ -18,9 +19,8 @@ from fedbeam.runs.history import RoundResult, read_shards, select_rounds
 from fedbeam.runs.records import Commit, Fingerprints, Parent
 from fedbeam.runs.run import Run, run_folder
 from fedbeam.runs.uploads import cut_into_shards
-from fedbeam.steps.init import create_run
 from fedbeam.steps.rereading import reread
-from fedbeam.steps.tasks import load_plan, load_task
+from fedbeam.steps.tasks import library_versions, load_server_step, load_task
 from fedbeam.storage import Folder, Listing, Location, StorageOptions
 
 _COPY_BATCH_BYTES = 64 << 20
@@ -68,16 +68,23 @@ def fork(
     parent = Run.open(run, storage_options)
     folder = run_folder(parent.open_beside(new))
     _check(parent, folder, round, redo=bool(exclude))
-    plan = load_plan(parent)
+    config = parent.config()
     child = _earlier_try(parent, folder, round)
     if child is None:
         if folder.exists(paths.RUN):
             raise commits.already_a_run(folder)
-        commits.require_free(folder, plan.data)
-    state = _read_state(parent, round)
-    origin = round - 1, Parent(str(parent), parent.info.id)
+        commits.require_free(folder, config)
+    files = _read_state(parent, round)
+    files |= {name: parent.read_task(name) for name in (paths.PLAN, paths.CLIENT_PLAN)}
+    versions, origin = (
+        library_versions(load_server_step(parent)),
+        Parent(str(parent), parent.info.id),
+    )
+    create = functools.partial(
+        commits.create_run, folder, config, files, versions, round - 1, origin
+    )
     if not exclude:
-        child = child or create_run(folder, parent.config(), plan, state, *origin)
+        child = child or create()
         if commits.open_round(child) != round:
             raise commits.already_a_run(folder)
         return ForkResult(str(folder), round)
@@ -87,7 +94,7 @@ def fork(
     listing, kept = _choose_uploads(parent, commit, exclude)
     if child is None or commits.open_round(child) == round:
         _copy_uploads(parent, commit, kept, folder / paths.uploads(round))
-        child = child or create_run(folder, parent.config(), plan, state, *origin)
+        child = child or create()
         # With the whole listing, so that the others keep their shards and add up as they did.
         left_out = listing.keys() - kept.keys()
         attempt = Attempt.begin(child, round, paths.uploads(round), listing, left_out=left_out)
@@ -116,13 +123,13 @@ def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
         select_rounds(parent, round, range(first, parent.last_round() + (1 if redo else 2)))
     if parent.folder.relative_path(folder):
         raise RunError(f"{folder} lies inside the run {parent}. Put the fork beside it.")
-    if load_plan(parent).noise.in_state:
+    if load_server_step(parent).keeps_seed_in_state:
         raise RunError(
             f"The plan of {parent} keeps its noise seed in its state, so a fork would draw the "
             "parent's noise again, and the two models' difference would have none. Start a new "
             "run, with a new seed, from the exported weights."
         )
-    if redo and parent.config().plan.noise:
+    if redo and parent.config().task.noise:
         raise RunError(
             f"The plan of {parent} adds noise. A second release from round {round}'s uploads would "
             "spend their privacy twice, and the same noise would expose the excluded client. "
@@ -169,7 +176,7 @@ def _choose_uploads(
 
 
 def _copy_uploads(run: Run, commit: Commit, uploads: Fingerprints, target: Folder) -> None:
-    source, task = run.resolve(commit.uploads), load_task(run, commit.config, None)
+    source, task = run.resolve(commit.uploads), load_task(run, commit.config, commit.round, None)
     missing, batch, size = dict(uploads), {}, 0
     for path, content, _ in reread(task, source, uploads):
         batch[path], size = bytes(content), size + len(content)
@@ -188,7 +195,7 @@ def _copy_uploads(run: Run, commit: Commit, uploads: Fingerprints, target: Folde
 
 def _distance(parent: Run, commit: Commit, child: Run, redone: RoundResult) -> float | None:
     with contextlib.suppress(DataError, CorruptRunError):
-        old = checkpoints.decode(parent.read_output(commit, paths.SAVEPOINT))
-        new = checkpoints.decode(child.read_output(redone.commit, paths.SAVEPOINT))
+        old = read_tensors(parent.read_output(commit, paths.SAVEPOINT))
+        new = read_tensors(child.read_output(redone.commit, paths.SAVEPOINT))
         return distance(old, new)
     return None

@@ -1,10 +1,21 @@
 """Runs rounds with simulated clients."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from fedbeam.clients.population import Client, Population, find_population
+from fedbeam.clients.functions import Train
+from fedbeam.clients.population import Client, Population, find_population, name_population
+from fedbeam.clients.simulation import (
+    Failure,
+    FunctionSimulator,
+    PlanSimulator,
+    SimulatedRound,
+    Simulator,
+    load_trainer,
+)
+from fedbeam.clients.workers import start_workers
 from fedbeam.errors import NotReadyError, RoundError, UsageError
 from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher, cores
@@ -15,7 +26,7 @@ from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, list_uploads
 from fedbeam.storage import Folder, Location, StorageOptions
-from fedbeam.transforms.simulate import Failure, SimulateClients, SimulatedRound, load_trainer
+from fedbeam.transforms.simulate import SimulateClients
 
 _LOG = logging.getLogger(__name__)
 _GOAL = "simulation.json"
@@ -31,11 +42,13 @@ class _Goal:
 
 def simulate(
     run: Location,
-    data: Location,
-    clients: int,
+    data: Location | None = None,
+    clients: int | None = None,
     rounds: int = 1,
     options: BeamOptions = None,
     *,
+    train: Train | None = None,
+    population: int | Iterable[str] | None = None,
     seed: int = 0,
     storage_options: StorageOptions = None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
@@ -46,60 +59,92 @@ def simulate(
 
     Args:
         run: The run's folder.
-        data: A folder with each client's examples in `<client>.tfrecord`.
-        clients: How many clients to sample for each round.
+        data: For a plan, a folder with each client's examples in `<client>.tfrecord`.
+        clients: How many clients to sample for each round; by default all.
         rounds: How many more rounds to run.
         options: Beam's options, for the clients and the rounds.
-        seed: Decides who is sampled.
+        train: For a model, the function that each client runs. It takes the weights and a config,
+            and returns the new weights, the number of examples and a dict of metrics.
+        population: For a model, the clients' names or their number; by default `clients`.
+        seed: Decides who is sampled, and each client's `config["seed"]`.
         on_round: Gets each round's result.
-        on_setback: Gets a line about each client that fails, and so is left out of its round.
+        on_setback: Is told of each client that fails, and so is left out of its round.
         progress: Gets the number of clients that are done, and their total.
 
     Returns:
         Each round's result.
 
     Raises:
-        UsageError: The folder has too few clients, or `clients` is below the run's `min_clients`.
+        UsageError: There are too few clients, or `clients` is below the run's `min_clients`.
         RoundError: Too many of a round's clients failed.
     """
     launcher = Launcher(options)
     opened = Run.open(run, storage_options)
-    folder = opened.open_beside(data)
-    launcher.require_runnable(opened.folder, folder)
-    population = find_population(folder, load_trainer(opened).collections)
-    _check_counts(opened, folder, population, clients, rounds)
-    if ignored := population.ignored:
-        on_setback(
-            f"Ignoring {len(ignored):,} of the files in {folder}, such as {ignored[0]}: "
-            "a client's file is named <client>.tfrecord."
-        )
+    launcher.require_runnable(opened.folder)
+    if (data is None) == (train is None) or (data is not None and population is not None):
+        raise UsageError("Give --train and --population for a model, or --data for a plan.")
+    if data is not None:
+        folder = opened.open_beside(data)
+        launcher.require_runnable(folder)
+        everyone, source = _read_population(opened, folder, on_setback), str(folder)
+    else:
+        everyone = name_population((clients or 0) if population is None else population)
+        source = records.sha256(records.dump([client.name for client in everyone.clients]))
+    clients = len(everyone.clients) if clients is None else clients
+    _check_counts(opened, everyone, clients, rounds)
+
     results = []
-    for number in _rounds_to_run(opened, rounds, request=f"{rounds} {clients} {seed} {folder}"):
-        sample = population.sample(clients, seed, number)
-        failures = _run_clients(opened, number, folder, sample, launcher, progress)
-        for failure in failures:
-            on_setback(f"Round {number}: client {failure.client} failed: {failure.reason}")
-        results.append(_finish_round(opened, number, options, failures))
-        on_round(results[-1])
+    with contextlib.ExitStack() as stack:
+        simulator: Simulator
+        if train is None:
+            simulator = PlanSimulator(folder)
+        else:
+            config, count = opened.client_config(), min(launcher.local_threads, clients)
+            simulator = FunctionSimulator(
+                stack.enter_context(start_workers(train, count)), config, seed
+            )
+        for number in _rounds_to_run(opened, rounds, f"{rounds} {clients} {seed} {source}"):
+            sample = everyone.sample(clients, seed, number)
+            failures = _run_clients(opened, number, simulator, sample, launcher, progress)
+            for line in _describe(number, failures):
+                on_setback(line)
+            results.append(_finish_round(opened, number, options, failures))
+            on_round(results[-1])
     opened.folder.delete(paths.PRIVATE, [_GOAL])
     return results
 
 
-def _check_counts(
-    run: Run, data: Folder, population: Population, clients: int, rounds: int
-) -> None:
+def _read_population(run: Run, data: Folder, on_setback: Callable[[str], None]) -> Population:
+    population = find_population(data, load_trainer(run).collections)
+    if ignored := population.ignored:
+        on_setback(
+            f"Ignoring {len(ignored):,} of the files in {data}, such as {ignored[0]}: "
+            "a client's file is named <client>.tfrecord."
+        )
+    return population
+
+
+def _check_counts(run: Run, population: Population, clients: int, rounds: int) -> None:
+    least, most = run.config().settings.min_clients, len(population.clients)
     if rounds < 1:
         raise UsageError(f"Cannot simulate {rounds} rounds. Give 1 or more.")
-    if clients < (least := run.config().settings.min_clients):
+    if clients < least:
         raise UsageError(
             f"--clients {clients} is below the run's --min-clients. Give {least} or more."
         )
-    if clients > (most := len(population.clients)):
-        other = f", and other files such as {population.ignored[0]}" if population.ignored else ""
+    if clients > most:
         raise UsageError(
-            f"Cannot sample {clients} clients: {data} has the .tfrecord files of {most}{other}. "
-            "Lower --clients, or add files."
+            f"Cannot sample {clients} clients from a population of {most}. Lower --clients."
         )
+
+
+def _describe(round: int, failures: Sequence[Failure]) -> Iterator[str]:
+    """Yields a message for each failure. Of equal tracebacks, only the first is whole."""
+    seen = set()
+    for failure in failures:
+        reason = failure.reason.splitlines()[-1] if failure.reason in seen else failure.reason
+        seen.add(failure.reason)
+        yield f"Round {round}: client {failure.client} failed: {reason}"
 
 
 def _rounds_to_run(run: Run, rounds: int, request: str) -> range:
@@ -116,7 +161,7 @@ def _rounds_to_run(run: Run, rounds: int, request: str) -> range:
 def _run_clients(
     run: Run,
     number: int,
-    data: Folder,
+    simulator: Simulator,
     sample: Sequence[Client],
     launcher: Launcher,
     progress: Progress | None,
@@ -129,7 +174,7 @@ def _run_clients(
         return []
     notes = paths.scratch(number, records.new_id())
     job = SimulateClients(
-        SimulatedRound(run, number, run.inputs(number).files, data, notes), waiting
+        SimulatedRound(run, number, run.inputs(number).files, simulator, notes), waiting
     )
     try:
         with reporting(progress, lambda: len(list_uploads(uploads)) - len(done), len(waiting)):
@@ -137,7 +182,7 @@ def _run_clients(
                 job,
                 name=f"clients-{number}",
                 workers=min(cores(), len(waiting)),
-                folders=[run.folder, data],
+                folders=[run.folder, *simulator.folders],
             )
         found = (f"{notes}/{name}" for name in list_uploads(run.folder / notes))
         failures = [records.load(run.folder.read(path), Failure, path) for path in found]
@@ -157,5 +202,5 @@ def _finish_round(
         raise RoundError(
             f"Round {number} has fewer good uploads than the run's --min-clients, "
             f"{run.config().settings.min_clients}, as {len(failures):,} of its clients failed "
-            f"({failures[0].client}: {failures[0].reason}). Mend their data, or raise --clients."
+            f"({failures[0].client}: {failures[0].reason.splitlines()[-1]}). Mend that, or raise --clients."
         ) from error

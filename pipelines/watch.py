@@ -13,7 +13,7 @@ from fedbeam.runs import commits
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
-from fedbeam.steps.tasks import load_plan
+from fedbeam.steps.tasks import load_server_step
 from fedbeam.storage import Location, StorageOptions
 
 _LOG = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class Watcher:
         on_warning: Callable[[str], None],
     ) -> int:
         """Returns the last committed round, once `rounds` more are done or `stop` is set."""
-        load_plan(self.run).runner("server")  # TensorFlow loads while there is nothing else to do.
+        load_server_step(self.run).warm_up()  # While there is nothing else to do.
         first = self.round
         while not stop.is_set() and (rounds is None or self.round < first + rounds):
             if result := self.run_when_due(stop, on_warning):

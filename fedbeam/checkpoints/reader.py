@@ -98,7 +98,7 @@ def _read_layout(data: memoryview, limit: int) -> tuple[memoryview, Layout]:
         if re.search(re.escape(table.MAGIC), data):
             raise CheckpointError("other data follows the checkpoint's end")
         raise CheckpointError(
-            "not a checkpoint in TensorFlow's single-file format, or a truncated one"
+            "not a checkpoint in TensorFlow's single-file format nor safetensors, or truncated"
         )
     try:
         blocks = table.find_blocks(data)

@@ -126,6 +126,11 @@ def require_specs(found: Mapping[str, TensorSpec], required: Iterable[TensorSpec
             )
 
 
+def is_float(dtype: np.dtype) -> bool:
+    """Whether it is a real floating-point type, bfloat16 and the like included."""
+    return "float" in dtype.name
+
+
 def specs_of(tensors: Tensors) -> dict[str, TensorSpec]:
     return {name: TensorSpec(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
@@ -177,8 +182,8 @@ def compare(first: Tensors, second: Tensors) -> list[TensorDifference]:
         unequal = np.asarray((a != b) & ((a == a) | (b == b)))  # NaN equals NaN here.
         if count := int(unequal.sum()):
             description, largest = f"{count:,} of {a.size:,} values differ", None
-            if a.dtype.kind in "iufc":
-                wide = object if a.dtype.kind in "iu" else np.result_type(a, float)
+            if a.dtype.kind in "iuc" or is_float(a.dtype):
+                wide = {"i": object, "u": object, "c": complex}.get(a.dtype.kind, float)
                 largest = float(np.max(abs(a[unequal].astype(wide) - b[unequal].astype(wide))))
                 description += f", by up to {largest:.3g}"
             differences.append(TensorDifference(name, description, largest))

@@ -37,7 +37,7 @@ def prepare_process(arguments: argparse.Namespace) -> None:
     atexit.register(gc.freeze)  # Collecting TensorFlow's objects would delay the exit by a second.
     # Our sessions do not use oneDNN. Where it is off, they need not rewrite graphs to avoid it.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    runs_user_code = arguments.command.__name__.endswith(".compile")
+    runs_user_code = any(getattr(arguments, name, None) for name in ("source", "train", "function"))
     flags = getattr(arguments, "beam_options", ())
     is_direct = all(flag.startswith("--direct_") for flag in flags)
     wrappers = {

@@ -141,11 +141,11 @@ def _shell_word(text: str) -> str:
 
 
 def status_lines(status: "Status") -> Iterator[str]:
-    plan, settings = status.config.plan, status.config.settings
+    task, settings = status.config.task, status.config.settings
     yield (
-        f"Plan {plan.sha256[:12]}: {settings.phase}, {plan.path} path, updates of "
-        f"{counted(plan.update_tensors, 'tensor')} ({byte_size(plan.update_bytes)}), "
-        f"{'with' if plan.noise else 'no'} noise"
+        f"{status.config.describe()}, updates of "
+        f"{counted(task.update_tensors, 'tensor')} ({byte_size(task.update_bytes)}), "
+        f"{'with' if task.noise else 'no'} noise"
     )
     if parent := status.info.parent:
         yield f"Forked from {parent.url} after round {status.info.first_round}"
@@ -166,7 +166,7 @@ def status_lines(status: "Status") -> Iterator[str]:
 def evaluation_lines(evaluations: Sequence["Evaluation"]) -> list[str]:
     names = main_metrics((each.metrics for each in evaluations), _METRICS_SHOWN)
     rows = [
-        (each.name, each.round, each.accepted, each.failed, *_cells(each.metrics, names))
+        (each.name, each.round, each.accepted or "-", each.failed, *_cells(each.metrics, names))
         for each in sorted(evaluations, key=lambda each: (each.name, each.round))
     ]
     heading = ("evaluation", "round", "clients", "failed", *names.values())

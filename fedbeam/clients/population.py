@@ -1,24 +1,27 @@
-"""Finds the simulated clients in a folder of TFRecord files, and samples them."""
+"""The simulated clients, by name or from a folder of TFRecord files, and how they are sampled."""
 
+import collections
 import dataclasses
 import hashlib
 import heapq
+import numbers
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fedbeam.clients.training import EVERY_COLLECTION
 from fedbeam.errors import UsageError
-from fedbeam.runs.uploads import list_uploads
+from fedbeam.runs.uploads import check_client_name, list_uploads
 from fedbeam.storage import Folder
 
+_MOST_CLIENTS = 10_000_000
 _SUFFIX = re.compile(r"\.tfrec(ords?)?(\.(gz|gzip|zlib))?\Z", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Client:
     name: str
-    files: Mapping[str, str]
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """For each collection URI, or for EVERY_COLLECTION, a path within the data folder."""
 
 
@@ -36,6 +39,20 @@ class Population:
             return hashlib.sha256(f"{seed}/{round}/{client.name!a}".encode()).digest()
 
         return heapq.nsmallest(count, self.clients, key=rank)
+
+
+def name_population(names: int | Iterable[str]) -> Population:
+    """Returns the clients with these names, or that many with the names "0", "1" and so on."""
+    if isinstance(names, numbers.Integral) and 0 < int(names) <= _MOST_CLIENTS:
+        return Population([Client(str(number)) for number in range(int(names))], [])
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise UsageError(
+            f"The population is {names!r}. Give a list of names, or a count of 1 to {_MOST_CLIENTS:,}."
+        )
+    clients = collections.Counter(check_client_name(str(name)) for name in names)
+    for name in (name for name, count in clients.items() if count > 1):
+        raise UsageError(f"The population has {name!r} twice. Give each client its own name.")
+    return Population(list(map(Client, clients)), [])
 
 
 def find_population(data: Folder, collections: Sequence[str]) -> Population:

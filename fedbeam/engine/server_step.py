@@ -4,6 +4,7 @@ import dataclasses
 from typing import Protocol
 
 from fedbeam.checkpoints import Tensors
+from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.privacy.seeds import Seed
 
@@ -15,8 +16,8 @@ Slices = dict[str, list[bytes]]
 class State:
     """A savepoint, and what is made from it for the round that starts there."""
 
-    savepoint: bytes
-    client_init: bytes | None = None
+    savepoint: Buffer
+    client_init: Buffer | None = None
     slices: Slices = dataclasses.field(default_factory=dict)
     intermediate: bytes | None = None
     """What `prepare` keeps for `apply`."""
@@ -26,7 +27,7 @@ class State:
 class StepResult:
     """What a server step came to."""
 
-    savepoint: bytes
+    savepoint: Buffer
     metrics: Tensors
     moved: float | None
     """The L2 distance between the model before and after."""
@@ -38,11 +39,18 @@ class ServerStep(Protocol):
     def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
         """Returns the new savepoint, and the round's metrics."""
 
-    def prepare(self, savepoint: bytes, seed: Seed) -> State:
+    def prepare(self, savepoint: Buffer, seed: Seed) -> State:
         """Returns the files for the round that starts from this savepoint."""
 
     def versions(self) -> dict[str, str]:
         """Returns the libraries and process settings that its bits depend on, beside NumPy."""
+
+    def warm_up(self) -> None:
+        """Loads what the first step would otherwise wait for."""
+
+    @property
+    def keeps_seed_in_state(self) -> bool:
+        """Whether a savepoint tells all the noise that is drawn after it."""
 
     @property
     def replayable(self) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fedbeam.checkpoints import CheckpointReader, Tensors, TensorSpec
+from fedbeam.checkpoints import Tensors, TensorSpec
 from fedbeam.checkpoints.tensors import require_specs, sum_of_squares
 from fedbeam.checkpoints.tiles import StreamedCheckpoint
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.errors import DataError
-from fedbeam.formats.update import Update, open_upload
+from fedbeam.formats.update import Update, UploadReader
 
 _Names = tuple[str, ...]
 
@@ -65,11 +65,11 @@ class PlanValidator:
         thorough: bool,
     ) -> None:
         accumulators, self._inputs = aggregation.accumulators, aggregation.inputs
-        self._limit, self._thorough = aggregation.upload_limit, thorough
+        self._thorough = thorough
         self._counts, self._deltas = aggregation.meaning.counts, aggregation.meaning.deltas
         needs_graph = thorough or any(delta.variables for delta in self._deltas)
         self._try_alone = try_alone if needs_graph else None
-        self._reader = CheckpointReader(len(self._inputs))
+        self._reader = UploadReader(len(self._inputs), aggregation.upload_limit)
         self._fitting: dict[int, Mapping[str, TensorSpec]] = {}
 
         # Tensors are read in the groups that the fold adds, so that each is gathered only once.
@@ -107,10 +107,8 @@ class PlanValidator:
         }
 
     def open(self, upload: Any) -> Update:
-        if isinstance(upload, DataError):
-            raise upload
         is_open = isinstance(upload, StreamedCheckpoint)
-        update = upload if is_open else open_upload(upload, self._limit, self._reader)
+        update = upload if is_open else self._reader.open(upload)
         # Files of one layout share their specs, so those are compared once.
         if id(update.specs) not in self._fitting:
             require_specs(update.specs, self._inputs.values())

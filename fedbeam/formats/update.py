@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from fedbeam.checkpoints import CheckpointReader, TensorSpec
-from fedbeam.checkpoints.table import crc32c
+from fedbeam.checkpoints import CheckpointReader, TensorSpec, table
 from fedbeam.compression import GZIP_MAGIC, NO_LIMIT, Buffer, gunzip, too_large
 from fedbeam.errors import DataError
+from fedbeam.formats.safetensors import SafetensorsReader, is_safetensors
 
 
 class Update(Protocol):
@@ -27,35 +27,67 @@ class Update(Protocol):
         """Returns tensors of one dtype, end to end in one vector."""
 
 
-def open_upload(
-    stored: Buffer, limit: int = NO_LIMIT, checkpoints: CheckpointReader | None = None
-) -> Update:
-    """Returns the update in an upload. Any gzip comes off, and the content picks the format.
+class UploadReader:
+    """Opens uploads that nobody vouches for. Keep one for many files, on one thread.
 
     Args:
-        stored: The upload's bytes, which nobody vouches for.
-        limit: The most bytes that it may have, before or after it is decompressed.
-        checkpoints: A reader that has seen similar uploads, and so opens this one faster.
-
-    Raises:
-        DataError: The upload cannot be read. The message is the reason.
+        tensors: About how many tensors each should hold, or 0 if that is unknown.
+        limit: The most bytes that one may have, before or after it is decompressed.
     """
-    if len(stored) > limit:
-        raise too_large(limit)
-    content = gunzip(stored, limit) if stored[:2] == GZIP_MAGIC else stored
-    try:
-        update = (checkpoints or CheckpointReader()).open(content, limit)
-    except DataError as error:
-        raise _name_other_format(content) or error from None
-    if content is not stored:
-        update.checksum = crc32c(stored)
-    return update
+
+    def __init__(self, tensors: int = 0, limit: int = NO_LIMIT) -> None:
+        self._limit = limit
+        self._checkpoints, self._safetensors = CheckpointReader(tensors), SafetensorsReader(tensors)
+
+    def open(self, stored: Buffer | DataError) -> Update:
+        """Returns an upload's update. Any gzip comes off, and then the content picks the format.
+
+        Raises:
+            DataError: The one that reading the upload came to, or the reason why it is unusable.
+        """
+        if isinstance(stored, DataError):
+            raise stored
+        if len(stored) > self._limit:
+            raise too_large(self._limit)
+        is_gzipped = stored[:2] == GZIP_MAGIC and not is_safetensors(stored)
+        content = gunzip(stored, self._limit) if is_gzipped else stored
+        update: Update
+        try:
+            if is_safetensors(content) and content[-len(table.MAGIC) :] != table.MAGIC:
+                update = self._safetensors.open(content, checksum=not is_gzipped)
+            else:
+                update = self._checkpoints.open(content, self._limit)
+        except DataError as error:
+            raise _name_other_format(content) or error from None
+        if is_gzipped:
+            update.checksum = table.crc32c(stored)
+        return update
+
+
+def open_upload(stored: Buffer, limit: int = NO_LIMIT) -> Update:
+    """Returns the update in one upload, as `UploadReader.open` does."""
+    return UploadReader(limit=limit).open(stored)
+
+
+def read_tensors(stored: Buffer, limit: int = NO_LIMIT) -> dict[str, np.ndarray]:
+    """Returns every tensor of a file in any of these formats."""
+    update = open_upload(stored, limit)
+    return {name: update.tensor(name) for name in update.specs}
+
+
+def is_pickle(content: Buffer) -> bool:
+    """Whether a file is a pickle, bare or in the zip archive that `torch.save` writes."""
+    if content[:4] == b"PK\x03\x04":
+        return b".pkl" in bytes(content[:1024])
+    return bool(re.match(rb"\x80[\x02-\x05]", content[:2])) and not is_safetensors(content)
 
 
 def _name_other_format(content: Buffer) -> DataError | None:
     unread = "a format that fedbeam does not read yet"
     if not content:
         return DataError("empty file")
+    if is_pickle(content):
+        return DataError("a pickle, which is never loaded. Use safetensors.torch.save_file")
     if content[:4] == b"FCv1":
         return DataError(f"an FCv1 analytics report, {unread}")
     if re.match(rb"\s*\{", content) and re.search(rb'"encryptedPayload"', content):

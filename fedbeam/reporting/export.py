@@ -2,19 +2,22 @@
 
 import dataclasses
 import io
-from collections.abc import Iterable
+import zipfile
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
-from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import model_weights
+from fedbeam.compression import Buffer
 from fedbeam.errors import CheckpointError, RunError, UsageError
+from fedbeam.formats import safetensors
+from fedbeam.formats.update import read_tensors
+from fedbeam.formats.weights import Weights
 from fedbeam.reporting.inspection import decode_file
 from fedbeam.runs.history import read_savepoint, select_savepoints
 from fedbeam.runs.run import Run
-from fedbeam.steps.tasks import load_plan
+from fedbeam.steps.tasks import load_server_step
+from fedbeam.steps.weights import RoundWeights, read_weights
 from fedbeam.storage import Location, StorageOptions, read_file
 
 
@@ -34,7 +37,7 @@ def load_savepoint(
     """Returns every tensor of a round's savepoint, by name.
 
     Args:
-        run: The run's folder, or a .ckpt file, as a path or URL.
+        run: The run's folder, or a savepoint file, as a path or URL.
         round: The round whose savepoint to read, by default the last.
         storage_options: Arguments for the run's fsspec file system.
 
@@ -42,17 +45,22 @@ def load_savepoint(
         RunError: The run has no such round, or its savepoint has expired.
         CheckpointError: The file is no checkpoint.
     """
-    if round is None and str(run).endswith((".ckpt", ".ckpt.gz")):
+    if round is None and str(run).endswith((".ckpt", ".ckpt.gz", ".safetensors")):
         tensors = decode_file(read_file(run, storage_options), str(run))
     else:
-        tensors = _read(Run.open(run, storage_options), round)[1]
+        opened = Run.open(run, storage_options)
+        savepoint = read_savepoint(opened, *select_savepoints(opened, round))
+        tensors = read_tensors(savepoint) if savepoint else {}
     return {name: tensor.copy() for name, tensor in tensors.items()}
 
 
 def load_weights(
     run: Location, round: int | None = None, *, storage_options: StorageOptions = None
-) -> list[np.ndarray]:
-    """Returns the model's trainable weights in its own order, then its other weights.
+) -> Weights:
+    """Returns a round's model as NumPy arrays.
+
+    A model run gives them in the form and dtypes that it was started with. A plan gives a list: its
+    trainable weights in their own order, then its other weights.
 
     Args:
         run: The run's folder, as a path or URL.
@@ -62,7 +70,7 @@ def load_weights(
     Raises:
         RunError: The run has no such round, its savepoint has expired, or it has no model.
     """
-    return list(_read_model(Run.open(run, storage_options), round)[1].values())
+    return _read(Run.open(run, storage_options), round)[1].arranged()
 
 
 def load_into_keras(
@@ -77,10 +85,13 @@ def load_into_keras(
         UsageError: `model` is no built Keras model.
         CheckpointError: The weights do not fit the model, which is then left as it was.
     """
-    weights = _read_model(Run.open(run, storage_options), round)[1]
+    opened = Run.open(run, storage_options)
+    weights = _read(opened, round)[1].tensors
     remedy = "Build the model as it was for training."
     try:
         variables = [*model.trainable_weights, *model.non_trainable_weights]
+        if opened.config().settings.model:  # It was started from `get_weights()`.
+            variables = list(model.weights)
     except (AttributeError, ValueError):
         raise UsageError(f"The {type(model).__name__} is no built Keras model. {remedy}") from None
     for (name, weight), variable in zip(weights.items(), variables, strict=False):
@@ -111,8 +122,8 @@ def export(
 ) -> Exported:
     """Writes a round's weights to `out`, and returns the file, the round and the tensors' names.
 
-    The names sort in the model's order. The other arguments, and their errors, are those of
-    `load_weights`.
+    A model run keeps its own names, dtypes and metadata. A plan's names sort in the model's order.
+    The other arguments, and their errors, are those of `load_weights`.
 
     Raises:
         UsageError: `out` ends in neither .safetensors nor .npz, or cannot hold these weights.
@@ -122,71 +133,36 @@ def export(
     if encode is None:
         raise UsageError(f"Cannot tell the format of {out}. End it with .safetensors or .npz.")
     opened = Run.open(run, storage_options)
-    number, weights = _read_model(opened, round)
-    if not model_weights(weights):
-        _refuse_noise_seed(opened)
-    digits = max(len(str(len(weights))), 3)
-    names = {f"{at:0{digits}d}_{_label(name)}": name for at, name in enumerate(weights)}
-    target = opened.open_beside(out)
-    target.write("", encode({key: weights[name] for key, name in names.items()}))
-    return Exported(str(target), number, names)
-
-
-def _refuse_noise_seed(run: Run) -> None:
-    if load_plan(run).noise.in_state:
+    number, weights = _read(opened, round)
+    if weights.is_whole_state and load_server_step(opened).keeps_seed_in_state:
         raise RunError(
-            f"The plan of {run} marks no model_weights, and its state holds a noise seed that "
+            f"The plan of {opened} marks no model_weights, and its state holds a noise seed that "
             "would undo the noise. Pick the model's tensors from fedbeam.load_savepoint."
         )
+    target, tensors = opened.open_beside(out), weights.tensors
+    target.write(
+        "", encode(dict(zip(weights.file_names, tensors.values(), strict=True)), weights.metadata)
+    )
+    return Exported(str(target), number, dict(zip(weights.file_names, tensors, strict=True)))
 
 
-def _read(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]]:
+def _read(run: Run, round: int | None) -> tuple[int, RoundWeights]:
     (number,) = select_savepoints(run, round)
-    savepoint = read_savepoint(run, number)
-    return number, checkpoints.decode(savepoint) if savepoint else {}
+    return number, read_weights(run, number)
 
 
-def _read_model(run: Run, round: int | None) -> tuple[int, dict[str, np.ndarray]]:
-    """Returns the round and its model, or all its state's numbers if the plan marks no model."""
-    number, tensors = _read(run, round)
-    state = [name for name in load_plan(run).state if name in tensors]
-    names = model_weights(state) or [name for name in state if tensors[name].dtype.kind != "O"]
-    if not names:
-        raise RunError(
-            f"The plan of {run} keeps no numbers in its state, so there is no model to take. "
-            "For its results, see `fedbeam status --csv`."
-        )
-    return number, {name: tensors[name].copy() for name in _in_model_order(names)}
-
-
-def _in_model_order(names: Iterable[str]) -> list[str]:
-    """Returns the names with positions in numeric order, and named fields in the plan's."""
-    seen: dict[tuple[str, ...], int] = {}
-
-    def place(name: str) -> list[tuple[bool, int]]:
-        parts = tuple(name.split("/"))
-        return [
-            (
-                part == "non_trainable",
-                int(part) if part.isdecimal() else seen.setdefault(parts[: depth + 1], len(seen)),
-            )
-            for depth, part in enumerate(parts)
-        ]
-
-    return sorted(names, key=place)
-
-
-def _label(name: str) -> str:
-    return name.rpartition("model_weights/")[2].removeprefix("server/").replace("/", "_")
-
-
-def _safetensors(weights: dict[str, np.ndarray]) -> bytes:
+def _safetensors(weights: dict[str, np.ndarray], metadata: dict[str, str]) -> Buffer:
     if names := [name for name, weight in weights.items() if weight.dtype.kind == "c"]:
         raise UsageError(f"The weight {names[0]} is complex. Export this model as .npz.")
-    return safetensors.numpy.save(weights)
+    return safetensors.encode(weights, metadata)
 
 
-def _npz(weights: dict[str, Any]) -> bytes:
+def _npz(weights: dict[str, np.ndarray], _metadata: dict[str, str]) -> Buffer:
+    # Not `np.savez`, which takes a tensor named "file" for its own argument.
     file = io.BytesIO()
-    np.savez(file, **weights)
-    return file.getvalue()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, weight in weights.items():
+            is_unknown = weight.dtype.name.startswith(("bfloat", "float8"))  # To NumPy's format.
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, weight.astype("f4") if is_unknown else weight, allow_pickle=False)
+    return file.getbuffer()

@@ -1,4 +1,4 @@
-"""Sums up and compares the checkpoint files that a user names."""
+"""Sums up and compares the checkpoint and safetensors files that a user names."""
 
 import dataclasses
 import re
@@ -13,7 +13,8 @@ from fedbeam.engine.validation import validate
 from fedbeam.errors import CheckpointError, DataError, MissingFileError
 from fedbeam.formats.update import open_upload
 from fedbeam.runs.config import Settings
-from fedbeam.steps.tasks import plan_task
+from fedbeam.runs.run import Run
+from fedbeam.steps.tasks import load_task, plan_task
 from fedbeam.storage import Location, StorageOptions, read_file
 
 # The file may be a device's, so its gzip may not expand without bound.
@@ -68,21 +69,24 @@ def inspect_file(
     file: Location,
     plan: Location | None = None,
     *,
+    run: Location | None = None,
     phase: str | None = None,
     storage_options: StorageOptions = None,
 ) -> Inspection:
-    """Returns a summary of a file. With a plan, an unreadable file is rejected, not an error."""
+    """Returns a summary of a file. With a plan or a run, it also says whether that takes it."""
     data = _read(file, storage_options)
     try:
         tensors = decode_file(data, str(file))
     except DataError:
-        if plan is None:
+        if plan is None and run is None:
             raise
         tensors = {}
     acceptance = None
     if plan is not None:
         opened = open_plan(_read(plan, storage_options), phase, f"The plan {plan}")
         acceptance = judge(opened, data, tensors)
+    elif run is not None:
+        acceptance = _judge_in_run(Run.open(run, storage_options), data)
     return Inspection(len(data), list(map(_summarize, tensors, tensors.values())), acceptance)
 
 
@@ -143,6 +147,17 @@ def _plain(value: Any) -> Any:
 def _natural(name: str) -> list[tuple[int, str]]:
     """Returns a sort key that puts 2 before 10."""
     return [(len(part) if part.isdigit() else 0, part) for part in re.split("([0-9]+)", name)]
+
+
+def _judge_in_run(run: Run, data: bytes) -> Acceptance:
+    """Returns the open round's verdict on an upload, but for how it compares with others."""
+    round = run.last_round() + 1
+    task = load_task(run, run.config(), round, run.inputs(round).files)
+    try:
+        validate(task.validator(True), data)
+    except DataError as error:
+        return Acceptance("upload", False, str(error), [])
+    return Acceptance("upload", True, None, [])
 
 
 def judge(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:

@@ -77,7 +77,8 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
     if round <= Expiry.read(opened).uploads:
         raise RunError(f"The uploads of round {round} of {opened} have expired. Try a later round.")
     commit = opened.commit(round)
-    task, folder = load_task(opened, commit.config, None), opened.resolve(commit.uploads)
+    inputs = None if Expiry.read(opened).prevents_replay(round) else commit.inputs
+    task, folder = load_task(opened, commit.config, round, inputs), opened.resolve(commit.uploads)
     shards = (verdicts.accepted(listing) for listing, verdicts in read_shards(opened, commit))
     accepted = {path: fingerprint for shard in shards for path, fingerprint in shard.items()}
     paths, rows, total = [], [], np.zeros(0)
@@ -119,7 +120,7 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
     changed = sorted(map(client_name, accepted.keys() - (by_path.keys() & set(paths))))
     weight = task.delta_reader().weight if (weights != 1).any() else None
     return Outliers(
-        round, len(paths), weight, outliers, changed, dominant, commit.config.plan.noise
+        round, len(paths), weight, outliers, changed, dominant, commit.config.task.noise
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from fedbeam import errors
+from fedbeam.compression import Buffer
 from fedbeam.errors import FedbeamError, NotReadyError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
@@ -99,11 +100,11 @@ class Attempt:
             id=attempt_id,
             config=config,
             source=source,
-            # The last commit names the client files, unless these were imported.
+            # The last commit names the slices, which may be many, unless these were imported.
             inputs={
                 name: file
                 for name, file in inputs.files.items()
-                if inputs.imported or not paths.is_for_clients(name)
+                if inputs.imported or not name.startswith(paths.SLICES)
             },
             imported=inputs.imported,
             seed=seed,
@@ -185,7 +186,7 @@ class Shard:
     def read_listing(self) -> ShardListing:
         return self.attempt.run.read_record(self.listing, ShardListing)
 
-    def store(self, content: bytes, verdicts: Verdicts, overflowed: Collection[str]) -> "Partial":
+    def store(self, content: Buffer, verdicts: Verdicts, overflowed: Collection[str]) -> "Partial":
         """Writes what a fold of the shard came to, and returns the reference to it."""
         # A runner may fold a shard twice, even at once, and an upload may change in between.
         name, workspace = f"{self.position:04d}-{records.new_id()}", self.attempt.workspace

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from fedbeam.compression import Buffer
 from fedbeam.errors import MissingFileError, RunError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
@@ -11,7 +12,7 @@ from fedbeam.runs.records import Commit, Parent, RoundInputs, RunInfo, StoredFil
 from fedbeam.runs.run import Run, staging_folder
 from fedbeam.storage import Folder
 
-Outputs = Mapping[str, bytes]
+Outputs = Mapping[str, Buffer]
 """A round's files, by the names in `paths`."""
 
 _proven_stores: set[tuple[str, str]] = set()
@@ -21,11 +22,14 @@ def new_commit(
     round: int, config: RoundConfig, outputs: Outputs, versions: Mapping[str, str], **fields: Any
 ) -> Commit:
     """Returns a commit in the current format, dated now."""
+    is_model = config.settings.model is not None
     return Commit(
         round=round,
         config=config,
         features=config.features,
-        outputs={n: StoredFile.of(paths.published(round, n), outputs[n]) for n in outputs},
+        outputs={
+            n: StoredFile.of(paths.published(round, n, is_model), outputs[n]) for n in outputs
+        },
         versions={**versions, "format": records.FORMAT_VERSION},
         committed_at=records.now(),
         **fields,
@@ -62,17 +66,19 @@ def finish_publishing(run: Run, round: int) -> Commit:
     return commit
 
 
-def require_free(folder: Folder, plan: bytes) -> None:
+def require_free(folder: Folder, config: RoundConfig) -> None:
     """Raises unless a new run can start here without replacing anything."""
     if folder.exists(paths.RUN):
         info = Run.open(folder).info
         if not folder.children(paths.attempt(info.first_round, info.id)):
             raise already_a_run(folder)
         return  # Its start was cut short, and may be the very one that is asked for again.
-    other_plan = folder.exists(paths.PLAN) and folder.read(paths.PLAN) != plan
-    if other_plan or folder.children(paths.ROUNDS) or folder.exists(paths.CLIENT_PLAN):
+    is_model = config.settings.model is not None
+    task, for_clients = (paths.published(0, n, is_model) for n in (paths.PLAN, paths.CLIENT_PLAN))
+    other_task = folder.exists(task) and records.sha256(folder.read(task)) != config.task.sha256
+    if other_task or folder.children(paths.ROUNDS) or folder.exists(for_clients):
         raise RunError(
-            f"{folder} is no run, but holds a {paths.PLAN}, {paths.ROUNDS}/ or {paths.CLIENTS}/ "
+            f"{folder} is no run, but holds a {task}, {paths.ROUNDS}/ or {paths.CLIENTS}/ "
             "that a run would replace. Choose another folder."
         )
 
@@ -89,7 +95,7 @@ def create_run(
 
     The run exists once run.json does. After a crash, the next command publishes the rest.
     """
-    require_free(folder, outputs[paths.PLAN])
+    require_free(folder, config)
     if folder.exists(paths.RUN):
         run = Run.open(folder)
         first = finish_publishing(run, run.info.first_round)
@@ -104,7 +110,9 @@ def create_run(
         first_round=first_round,
         parent=parent,
         features=config.features,
-        **vars(config),
+        settings=config.settings,
+        plan=None if config.settings.model else config.task,
+        model=config.task if config.settings.model else None,
     )
     run, run_json = Run(folder, info), records.dump_with_hash(info)
     first = new_commit(

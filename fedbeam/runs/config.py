@@ -1,12 +1,36 @@
 """What a round runs: its task and its settings."""
 
 import dataclasses
+from typing import Any
 
-FEATURES = frozenset({"plan-v1", "plan-v2", "size-checks"})
+OPTIMIZERS = ("sgd", "adam", "yogi", "adagrad")
+FEATURES = frozenset(
+    {"plan-v1", "plan-v2", "size-checks", "model", *(f"optimizer-{name}" for name in OPTIMIZERS)}
+)
 """What this release can do. It refuses a run or a commit that requires anything else."""
 
 OUTLIER_FACTOR = 100.0
 """By default, how many times the others' median a delta must be over to be rejected."""
+
+
+BUFFERS = ("*running_mean", "*running_var", "*moving_mean", "*moving_variance")
+"""By default, the names of a model's running statistics."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    """The options of `fedbeam init` that only a model run has."""
+
+    optimizer: str = "sgd"
+    learning_rate: float = 1.0
+    momentum: float = 0.0
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 0.001
+    buffers: tuple[str, ...] = BUFFERS
+    unweighted: bool = False
+    clip: float | None = None
+    client_config: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +38,7 @@ class Settings:
     """The options of `fedbeam init`."""
 
     min_clients: int
-    phase: str
+    phase: str = ""
     clear_secure_sums: bool = False
     wrap_integers: bool = False
     shard_size: int | None = None
@@ -22,11 +46,12 @@ class Settings:
     outlier_factor: float | None = OUTLIER_FACTOR
     onednn: bool = False
     """No option sets this. Rounds of format 1 used oneDNN if their process had it on."""
+    model: ModelSettings | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class PlanInfo:
-    """A plan's hash, and enough to describe the plan without opening it."""
+class TaskInfo:
+    """The hash of a plan or of model.json, and enough to describe it without opening it."""
 
     sha256: str
     path: str
@@ -40,10 +65,23 @@ class PlanInfo:
 class RoundConfig:
     """The task and settings of one round. Its commit holds it, and a replay runs under it."""
 
-    plan: PlanInfo
+    task: TaskInfo
     settings: Settings
+
+    def describe(self) -> str:
+        """Returns the task and how it is trained, in a few words."""
+        own, name = self.settings.model, self.task.sha256[:12]
+        if own is None:
+            return f"Plan {name}: {self.settings.phase}, {self.task.path} path"
+        parts = [f"{'unweighted' if own.unweighted else 'weighted'} mean"]
+        parts += [f"clipped to {own.clip:g}"] if own.clip else []
+        return (
+            f"Model {name}: {', '.join(parts)}, {own.optimizer} at the rate {own.learning_rate:g}"
+        )
 
     @property
     def features(self) -> list[str]:
         """What a release must have to run a round under this config."""
+        if self.settings.model:
+            return ["model", f"optimizer-{self.settings.model.optimizer}", "size-checks"]
         return [f"plan-{self.settings.phase}", "size-checks"]

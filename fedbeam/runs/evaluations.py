@@ -21,6 +21,7 @@ class Evaluation:
     name: str
     """Evaluations of one name make one curve."""
     accepted: int
+    """The clients that it rests on; 0 for an evaluation by a function."""
     failed: int
     """The clients whose graph failed, or whose update was rejected."""
     metrics: dict[str, Any]

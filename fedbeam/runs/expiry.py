@@ -73,7 +73,7 @@ def find_expired(run: Run, expiry: Expiry, last_round: int) -> Iterator[ExpiredF
     if expiry.savepoints >= 0:
         for path in sorted(run.folder.list(paths.ROUNDS)):
             folder, _, name = path.partition("/")
-            for round in paths.numbers([folder] if name == paths.SAVEPOINT else []):
+            for round in paths.numbers([folder] if name.startswith("savepoint.") else []):
                 if round <= expiry.savepoints:
                     yield ExpiredFiles("savepoints", round, f"{paths.ROUNDS}/{folder}", (name,))
         yield from folders("savepoints", paths.STATE, expiry.savepoints + 1)

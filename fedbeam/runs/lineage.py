@@ -72,7 +72,7 @@ def _relatives(run: Run, round: int, folder: Folder) -> Iterator[tuple[Run, floa
     """Yields the run and its relatives, each with its first round whose uploads may be reused."""
     yield run, round
     # With noise, a second release from the same uploads would spend their privacy twice.
-    noisy, family, child = run.config().plan.noise, _family(run), run
+    noisy, family, child = run.config().task.noise, _family(run), run
     for ancestor in ancestors(run):
         round = min(round, child.info.first_round + 1)
         family, child = family | _family(ancestor), ancestor

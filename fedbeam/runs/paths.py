@@ -23,8 +23,16 @@ CLIENT_INIT = "client_init.ckpt"
 SLICES = "slices"
 INTERMEDIATE = "intermediate_state.ckpt"
 
-OWN = (RUN, PLAN, UPLOADS, CLIENTS, ROUNDS, PRIVATE)
+OWN = (RUN, PLAN, "model.json", UPLOADS, CLIENTS, ROUNDS, PRIVATE)
 """All that fedbeam keeps directly in a run folder."""
+
+# In a model run, the outputs of those names are these files.
+MODEL_FILES = {
+    PLAN: "model.json",
+    CLIENT_PLAN: f"{CLIENTS}/config.json",
+    SAVEPOINT: "savepoint.safetensors",
+    CLIENT_INIT: "model.safetensors",
+}
 
 
 def numbered(prefix: str, round: int) -> str:
@@ -69,13 +77,14 @@ def is_state(name: str) -> bool:
     return name not in (METRICS, PLAN, CLIENT_PLAN)
 
 
-def published(round: int, name: str) -> str:
+def published(round: int, name: str, is_model: bool = False) -> str:
     """Returns where the output `name` of this round's commit goes."""
+    file = MODEL_FILES.get(name, name) if is_model else name
     if name in (PLAN, CLIENT_PLAN):
-        return name
+        return file
     if name in (SAVEPOINT, METRICS):
-        return f"{numbered(ROUNDS, round)}/{name}"
-    return f"{numbered(CLIENTS if is_for_clients(name) else STATE, round + 1)}/{name}"
+        return f"{numbered(ROUNDS, round)}/{file}"
+    return f"{numbered(CLIENTS if is_for_clients(name) else STATE, round + 1)}/{file}"
 
 
 def imported(round: int, import_id: str, name: str) -> str:

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from fedbeam.compression import Buffer
 from fedbeam.errors import CorruptRunError, NewerRunError
-from fedbeam.runs.config import FEATURES, PlanInfo, RoundConfig, Settings
+from fedbeam.runs.config import FEATURES, RoundConfig, Settings, TaskInfo
 
 FORMAT_VERSION = 2
 
@@ -30,7 +31,7 @@ class StoredFile:
     sha256: str
 
     @classmethod
-    def of(cls, path: str, data: bytes) -> "StoredFile":
+    def of(cls, path: str, data: Buffer) -> "StoredFile":
         return cls(path, sha256(data))
 
 
@@ -56,8 +57,10 @@ class RunInfo:
     format_version: int
     id: str
     created_at: str
-    plan: PlanInfo
     settings: Settings
+    plan: TaskInfo | None = None
+    model: TaskInfo | None = None
+    """A run has a plan or a model."""
     first_round: int = 0
     """The number of the commit that holds the initial savepoint. A fork keeps its parent's."""
     parent: Parent | None = None
@@ -150,7 +153,19 @@ class RoundInputs:
     """Uploads that were trained on the state that an import replaced."""
 
 
-def sha256(data: bytes) -> str:
+@dataclasses.dataclass(frozen=True)
+class ClientConfig:
+    """clients/config.json: what a model run's clients need beside the model's file."""
+
+    id: str = ""
+    """Tells a client one run from another."""
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The run's --client-config."""
+    structure: Any = None
+    """How to arrange the tensors for a client's function, unless by name."""
+
+
+def sha256(data: Buffer) -> str:
     return hashlib.sha256(data).hexdigest()
 
 

@@ -6,10 +6,10 @@ import dataclasses
 
 import msgspec
 
-from fedbeam.errors import CorruptRunError, MissingFileError, RunError
+from fedbeam.errors import CorruptRunError, MissingFileError, RunError, UsageError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
-from fedbeam.runs.records import Commit, RoundInputs, RoundRecord, RunInfo, StoredFile
+from fedbeam.runs.records import ClientConfig, Commit, RoundInputs, RoundRecord, RunInfo, StoredFile
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 
 
@@ -41,7 +41,10 @@ class Run:
 
     def config(self) -> RoundConfig:
         """Returns the config of the open round. A past round's is in its commit."""
-        return RoundConfig(self.info.plan, self.info.settings)
+        task = self.info.plan or self.info.model
+        if task is None:
+            raise records.damaged(self.folder.locate(paths.RUN))
+        return RoundConfig(task, self.info.settings)
 
     def uploads(self, round: int) -> Folder:
         """Returns the folder that clients upload to for this round."""
@@ -90,8 +93,18 @@ class Run:
         staged = f"{staging_folder(commit)}/{name}"
         return self._verified(file, self._read_first_of([file.path, staged, file.path]))
 
-    def read_plan(self) -> bytes:
-        return self.read_output(self.commit(self.info.first_round), paths.PLAN)
+    def read_task(self, name: str = paths.PLAN) -> bytes:
+        """Returns the plan or model.json; or, given `CLIENT_PLAN`, what clients get of it."""
+        return self.read_output(self.commit(self.info.first_round), name)
+
+    def client_config(self) -> ClientConfig:
+        """Returns what a model run's clients need beside the model's file."""
+        if self.config().settings.model is None:
+            raise UsageError(
+                f"{self} runs a plan, whose own graph does the training. Give its clients' "
+                "examples with --data, or start a run with `fedbeam init --model`."
+            )
+        return records.load(self.read_task(paths.CLIENT_PLAN), ClientConfig, f"{self}'s config")
 
     def read_record(self, file: StoredFile, kind: type[records.Record]) -> records.Record:
         return records.load(self.read(file), kind, self.folder.locate(file.path))
@@ -136,7 +149,7 @@ class Run:
         if "config" not in commit:  # In format 1, every round ran under the run's settings.
             onednn = commit.get("versions", {}).get("TF_ENABLE_ONEDNN_OPTS") == "1"
             settings = dataclasses.replace(self.info.settings, outlier_factor=None, onednn=onednn)
-            config = RoundConfig(self.info.plan, settings)
+            config = RoundConfig(self.config().task, settings)
             commit.update(config=msgspec.to_builtins(config), uploads=commit.get("uploads") or "")
 
     def _read_first_of(self, places: list[str]) -> bytes:

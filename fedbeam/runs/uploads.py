@@ -17,8 +17,9 @@ from fedbeam.text import printable
 
 MAX_SHARDS = 1024
 _UPLOADS_IN_ONE_SHARD = 40
+_LONGEST_NAME = 200
 
-_SUFFIXES = re.compile(r"(\.ckpt)?(\.gz)?\Z", re.IGNORECASE)
+_SUFFIXES = re.compile(r"(\.ckpt|\.safetensors)?(\.gz)?\Z", re.IGNORECASE)
 _MARKER_NAMES = frozenset({"", "_success", "thumbs.db", "desktop.ini"})
 _MARKER_ENDINGS = (".tmp", ".gstmp", "_$folder$")
 _HIDDEN_FOLDER = re.compile(r"(^|/)(\.|__MACOSX/|_temporary/)")
@@ -54,10 +55,22 @@ def is_upload(path: str) -> bool:
 
 
 def client_name(path: str) -> str:
-    """Returns the path less `.gz` and `.ckpt`, with accents spelt one way."""
-    suffixes = _SUFFIXES.search(path, len(path) - len(".ckpt.gz"))
+    """Returns the path less `.gz` and `.ckpt` or `.safetensors`, with accents spelt one way."""
+    suffixes = _SUFFIXES.search(path, len(path) - len(".safetensors.gz"))
     name = path[: suffixes.start()] if suffixes else path
     return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+def check_client_name(name: str) -> str:
+    """Returns a name that a client chose for itself, as a round will know it."""
+    name = unicodedata.normalize("NFC", name)
+    is_file_name = name.isprintable() and not {"/", "\\"} & set(name) and name == name.strip()
+    if not (is_file_name and 0 < len(name.encode()) <= _LONGEST_NAME and name[0] != "."):
+        raise UsageError(
+            f"{name[:_LONGEST_NAME]!r} cannot be a client's name. Use up to {_LONGEST_NAME} bytes "
+            "of printable text, with no slash and no dot at its start."
+        )
+    return name
 
 
 def list_uploads(folder: Folder) -> Listing:

@@ -52,12 +52,12 @@ class OpenRound:
         for name in self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}:
             data = run.read(self._files[name])
             self._cached |= {(name, False): data, (name, True): igzip.compress(data)}
-        parts = load_task(run, self.config, inputs)
+        parts = load_task(run, self.config, number, inputs)
         self.upload_limit, self._validator = parts.upload_limit, parts.validator(True)
         self.spools = SpoolFile(limits.waiting_bytes, self.upload_limit)
         self._validating = threading.Lock()
         most = 4 if run.folder.is_local else 32
-        workers = max(2, min(most, _WORKERS_BYTES // (self.config.plan.update_bytes + 1)))
+        workers = max(2, min(most, _WORKERS_BYTES // (self.config.task.update_bytes + 1)))
         self._workers = concurrent.futures.ThreadPoolExecutor(workers, "fedbeam-uploads")
 
     def has_file(self, name: str) -> bool:

@@ -1,13 +1,15 @@
 """Says whether a plan can run."""
 
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from google.protobuf.message import Message
 
 from fedbeam.engine.plans import Plan, open_plan
-from fedbeam.engine.plans.check import PlanReport, check_plan
 from fedbeam.errors import MissingFileError
 from fedbeam.storage import Location, StorageOptions, read_file
+
+if TYPE_CHECKING:
+    from fedbeam.engine.plans.check import PlanReport
 
 Source: TypeAlias = Location | bytes | Message
 """A file's path or URL, or its content."""
@@ -15,7 +17,7 @@ Source: TypeAlias = Location | bytes | Message
 
 def check(
     plan: Source, *, phase: str | None = None, storage_options: StorageOptions = None
-) -> PlanReport:
+) -> "PlanReport":
     """Returns a description of a plan, with the fields of `fedbeam check --json`.
 
     Args:
@@ -26,6 +28,8 @@ def check(
     Raises:
         PlanError: The plan cannot run. The message says why.
     """
+    from fedbeam.engine.plans.check import check_plan  # It imports TensorFlow.
+
     return check_plan(read_plan(plan, phase, storage_options))
 
 

@@ -1,24 +1,42 @@
-"""Evaluates past rounds' models, each as one round of a scratch run that commits nothing."""
+"""Evaluates past rounds' models by a function, or by a plan.
+
+A plan's evaluation is one round of a scratch run that commits nothing.
+"""
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors, TensorSpec
 from fedbeam.checkpoints.tensors import model_weights, require_specs, specs_of
 from fedbeam.engine.plans import Plan
-from fedbeam.errors import CheckpointError, NotReadyError, PlanError, RoundError, UsageError
+from fedbeam.errors import (
+    CheckpointError,
+    DataError,
+    NotReadyError,
+    PlanError,
+    RoundError,
+    UsageError,
+)
+from fedbeam.formats.update import read_tensors
+from fedbeam.formats.weights import to_numpy
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import paths, records
 from fedbeam.runs.attempts import Attempt, Partial, Shard
 from fedbeam.runs.evaluations import Evaluation, write_evaluation
-from fedbeam.runs.history import read_savepoint
+from fedbeam.runs.history import encode_metrics, read_savepoint
 from fedbeam.runs.records import RoundInputs, StoredFile
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
 from fedbeam.steps.round import apply, read_rejected
 from fedbeam.steps.tasks import load_plan, state_files
+from fedbeam.steps.weights import read_weights
+from fedbeam.user_code import running_user_code
 
 _OUTCOMES = "outcomes"
 
@@ -83,8 +101,8 @@ class Evaluator:
             name=self.name,
             accepted=sum(partial.accepted for partial in outputs.partials),
             failed=len(failures),
-            metrics=json.loads(outputs.files[paths.METRICS]),
-            plan_sha256=self.scratch.config().plan.sha256,
+            metrics=json.loads(bytes(outputs.files[paths.METRICS])),
+            plan_sha256=self.scratch.config().task.sha256,
             evaluated_at=records.now(),
         )
         write_evaluation(self.run, evaluation)
@@ -110,6 +128,26 @@ class Evaluator:
         self.scratch.folder.write(f"{_OUTCOMES}/{round}.json", outcome, durable=False)
 
 
+def evaluate_by_function(round: int, run: Run, function: Callable, name: str) -> None:
+    """Calls a user's function on a round's model, and stores the metrics that it returns."""
+    weights = read_weights(run, round).arranged()
+    with running_user_code(f"Evaluating round {round}"):
+        metrics = function(weights)
+    try:
+        values = {str(key): _as_metric(value, str(key)) for key, value in metrics.items()}
+    except (AttributeError, DataError):
+        raise UsageError(
+            f"The function returned {textwrap.shorten(repr(metrics), 200)}. Return a dict of "
+            'numbers, such as {"accuracy": 0.9}.'
+        ) from None
+    stored = json.loads(encode_metrics(values))
+    write_evaluation(run, Evaluation(round, name, 0, 0, stored, "", records.now()))
+
+
+def _as_metric(value: Any, name: str) -> np.ndarray:
+    return np.array(value) if isinstance(value, str) else to_numpy(value, name)
+
+
 def failure_notes(round: int) -> str:
     """Returns the folder of the scratch run in which a failing client leaves its reason."""
     return paths.numbered("failures", round)
@@ -120,7 +158,7 @@ def evaluation_state(plan: Plan, initial: Tensors, run: Run, round: int) -> byte
     if not plan.state:
         raise PlanError(f"{plan.name} has no state, so it takes no model. Give an evaluation plan.")
     savepoint = read_savepoint(run, round)
-    trained = checkpoints.decode(savepoint) if savepoint else {}
+    trained = read_tensors(savepoint) if savepoint else {}
     model = _model_names(plan.state, trained)
     if misfit := _misfit(plan.state, model, trained):
         raise CheckpointError(

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import TensorDifference, compare
+from fedbeam.compression import Buffer
 from fedbeam.errors import (
     CorruptRunError,
     FedbeamError,
@@ -13,12 +13,13 @@ from fedbeam.errors import (
     NotReadyError,
     RoundError,
 )
+from fedbeam.formats.update import read_tensors
 from fedbeam.runs import paths, records
 from fedbeam.runs.attempts import Attempt, Partial, Shard
 from fedbeam.runs.records import Commit, Verdicts
 from fedbeam.runs.run import Run
 from fedbeam.steps.round import apply
-from fedbeam.steps.tasks import library_versions, load_task
+from fedbeam.steps.tasks import library_versions, load_server_step
 from fedbeam.storage import Folder
 
 # These say something about the record. Any other error is a failure of the replay itself.
@@ -92,13 +93,13 @@ class Replayer:
                 except CorruptRunError as error:
                     yield str(error)
 
-    def _differences(self, commit: Commit, savepoint: bytes) -> list[TensorDifference]:
+    def _differences(self, commit: Commit, savepoint: Buffer) -> list[TensorDifference]:
         # Both have the same noise, so their difference would show a client's update without any.
-        if commit.config.plan.noise:
+        if commit.config.task.noise:
             return []
         try:
-            committed = checkpoints.decode(self.run.read_output(commit, paths.SAVEPOINT))
-            return compare(committed, checkpoints.decode(savepoint))
+            committed = read_tensors(self.run.read_output(commit, paths.SAVEPOINT))
+            return compare(committed, read_tensors(savepoint))
         except FedbeamError:
             return []
 
@@ -107,7 +108,7 @@ class Replayer:
         if not commit.replayable:
             return ["The round is not replayable: the plan has randomness that cannot be seeded."]
         then = commit.versions
-        now = library_versions(load_task(self.run, commit.config, None).server_step)
+        now = library_versions(load_server_step(self.run, commit.config))
         return [
             f"The round ran with {name} {then.get(name, 'off')}, and this process has "
             f"{now.get(name, 'off')}."
@@ -133,7 +134,7 @@ def _changed_uploads(partials: Sequence[Partial]) -> Iterator[str]:
                 yield f"The upload {attempt.uploads.locate(path)} changed after it was counted."
 
 
-def _mismatch(commit: Commit, outputs: dict[str, bytes]) -> str | None:
+def _mismatch(commit: Commit, outputs: dict[str, Buffer]) -> str | None:
     hashes = {(name, records.sha256(data)) for name, data in outputs.items()}
     committed = {(name, file.sha256) for name, file in commit.outputs.items()}
     names = sorted({name for name, _ in hashes ^ committed})

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Aggregate, RetryShard
 from fedbeam.engine.server_step import State
 from fedbeam.engine.sizes import find_outliers
@@ -37,7 +38,7 @@ from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
 class RoundOutputs:
     """What a round came to, before it is committed."""
 
-    files: dict[str, bytes]
+    files: dict[str, Buffer]
     partials: list[Partial]
     """Those that were merged: after an overflow, not all the ones that were given."""
     moved: float | None
@@ -225,7 +226,7 @@ def _by_partial(
 
 
 def _task(attempt: Attempt) -> Task:
-    return load_task(attempt.run, attempt.config, attempt.inputs)
+    return load_task(attempt.run, attempt.config, attempt.round, attempt.inputs)
 
 
 def _seed(attempt: Attempt, label: str) -> Seed:

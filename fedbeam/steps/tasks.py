@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import platform
 import threading
 from collections.abc import Callable, Sequence
@@ -10,23 +11,28 @@ import cachetools
 import numpy as np
 
 import fedbeam
-from fedbeam.checkpoints import Tensors
-from fedbeam.checkpoints.tensors import model_norm
+from fedbeam.checkpoints.tensors import model_norm, sum_of_squares
+from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Aggregator
 from fedbeam.engine.aggregators.graph import GraphAggregator
+from fedbeam.engine.aggregators.mean import MeanAggregator
 from fedbeam.engine.aggregators.sums import SumAggregator
+from fedbeam.engine.models.model import Model, SentModel
+from fedbeam.engine.models.optimizer import Optimizer
+from fedbeam.engine.models.validation import EXAMPLES, ModelDeltas, ModelValidator, upload_limit
 from fedbeam.engine.plans import Plan, V1Plan, open_plan
 from fedbeam.engine.plans.base import read_state
 from fedbeam.engine.plans.deltas import PlanDeltas, find_clips
 from fedbeam.engine.server_step import ServerStep, State
 from fedbeam.engine.sizes import DeltaReader, SizeRule, count_rule, delta_rule
 from fedbeam.engine.validation import PlanValidator, Validator
-from fedbeam.runs import paths
-from fedbeam.runs.config import RoundConfig, Settings
+from fedbeam.errors import RunError, UsageError
+from fedbeam.runs import paths, records
+from fedbeam.runs.config import ModelSettings, RoundConfig, Settings
 from fedbeam.runs.records import Files
 from fedbeam.runs.run import Run
 
-_plans: cachetools.LRUCache = cachetools.LRUCache(maxsize=4)
+_loaded: cachetools.LRUCache = cachetools.LRUCache(maxsize=4)
 _tasks: cachetools.LRUCache = cachetools.LRUCache(maxsize=4)
 _lock = threading.Lock()
 
@@ -48,33 +54,70 @@ class Task:
     """Whether an upload may be rejected for how it compares with others."""
 
 
-def load_task(run: Run, config: RoundConfig, inputs: Files | None) -> Task:
+def load_task(run: Run, config: RoundConfig, round: int, inputs: Files | None) -> Task:
     """Returns the parts for a round that starts from `inputs`.
 
     Without inputs, as for a round whose state has expired, the checks that need them are left out.
     """
-    plan = load_plan(run, config)
-    if inputs is None:
-        return plan_task(plan, config.settings)
 
-    def read(name: str) -> Tensors:
-        return read_state(run.read(inputs[name])) if name in inputs else {}
+    def read(name: str) -> bytes:
+        if inputs is None:
+            raise RunError(
+                f"What round {round} of {run} started from has expired. Try a later one."
+            )
+        return run.read(inputs[name]) if name in inputs else b""
 
-    key = (plan, config, *map(inputs.get, (paths.SAVEPOINT, paths.INTERMEDIATE)), run.folder)
+    task = load_model(run) if config.settings.model else load_plan(run, config)
+    key = (run.folder, id(task), config, round, inputs and inputs[paths.SAVEPOINT])
     with _lock:
         if key not in _tasks:
-            _tasks[key] = plan_task(plan, config.settings, read, config.plan.noise)
+            if isinstance(task, Model):
+                _tasks[key] = _model_task(task, config.settings, round, read)
+            else:
+                _tasks[key] = plan_task(
+                    task, config.settings, None if inputs is None else read, config.task.noise
+                )
         return _tasks[key]
+
+
+def load_server_step(run: Run, config: RoundConfig | None = None) -> ServerStep:
+    """Returns the server step of a config, by default the open round's."""
+    return load_task(run, config or run.config(), 0, None).server_step
+
+
+def make_optimizer(model: Model, settings: ModelSettings) -> Optimizer:
+    numbers = (settings.learning_rate, settings.momentum, settings.beta1, settings.beta2)
+    return Optimizer(model, settings.optimizer, *numbers, settings.tau, settings.buffers)
+
+
+def _model_task(model: Model, settings: Settings, round: int, read: Callable[[str], bytes]) -> Task:
+    own, sent = settings.model, SentModel(model, lambda: read(paths.CLIENT_INIT))
+    assert own is not None
+    limit, weighted = settings.max_upload_bytes or upload_limit(model), not own.unweighted
+    rules = [count_rule(0, f"its {EXAMPLES}")]
+    if settings.outlier_factor:
+        norm = functools.cache(lambda: math.sqrt(sum(map(sum_of_squares, sent.vectors()))))
+        rules.append(delta_rule(1, settings.outlier_factor, norm))
+    return Task(
+        upload_limit=limit,
+        validator=lambda _thorough: ModelValidator(sent, round, weighted, own.clip, limit),
+        aggregator=MeanAggregator(sent, weighted, own.clip, settings.min_clients),
+        server_step=make_optimizer(model, own),
+        delta_reader=lambda: ModelDeltas(sent),
+        size_rules=rules,
+        compares_uploads=True,
+    )
 
 
 def plan_task(
     plan: Plan,
     settings: Settings,
-    read: Callable[[str], Tensors] | None = None,
+    read: Callable[[str], bytes] | None = None,
     noise: bool = False,
 ) -> Task:
-    """Returns the parts for a plan's round. `read` gives the tensors of one of its inputs."""
-    bounds = read(paths.INTERMEDIATE) if read and plan.aggregation.bounded_by_state else None
+    """Returns the parts for a plan's round. `read` gives one of its inputs."""
+    is_bounded = plan.aggregation.bounded_by_state
+    bounds = read_state(read(paths.INTERMEDIATE)) if read and is_bounded else None
     aggregation = plan.aggregation.for_round(
         bounds, settings.wrap_integers, settings.max_upload_bytes
     )
@@ -85,13 +128,14 @@ def plan_task(
         try_alone = aggregator.try_alone
 
     meaning = aggregation.meaning
-    clips = find_clips(aggregation, read(paths.SAVEPOINT)) if read and meaning.clipped else {}
+    state = read_state(read(paths.SAVEPOINT)) if read and meaning.clipped else {}
+    clips = find_clips(aggregation, state) if state else {}
     is_clipped = bool(clips) and meaning.deltas[0].tensors in clips
     # With noise, the guarantee needs each client to be judged alone.
     compares = not (noise and is_clipped)
     rules = [count_rule(n, name) for n, name in enumerate(meaning.counts) if compares]
     if read and settings.outlier_factor and not is_clipped:
-        norm = functools.cache(lambda: model_norm(read(paths.SAVEPOINT)))
+        norm = functools.cache(lambda: model_norm(read_state(read(paths.SAVEPOINT))))
         columns = range(len(rules), len(rules) + len(meaning.deltas))
         rules += [delta_rule(column, settings.outlier_factor, norm) for column in columns]
     return Task(
@@ -108,22 +152,35 @@ def plan_task(
 def load_plan(run: Run, config: RoundConfig | None = None) -> Plan:
     """Returns the plan of a config, by default the open round's. A process analyses it once."""
     config = config or run.config()
-    key = (config.plan.sha256, config.settings.phase, config.settings.onednn)
+    if config.settings.model:
+        raise UsageError(
+            f"{run} trains a model, and has no plan. Give a function, with --train or --function."
+        )
+    key = (config.task.sha256, config.settings.phase, config.settings.onednn)
     with _lock:
-        if key not in _plans:
-            _plans[key] = open_plan(run.read_plan(), key[1], f"The plan {key[0][:12]}")
-            _plans[key].onednn = config.settings.onednn
-        return _plans[key]
+        if key not in _loaded:
+            _loaded[key] = open_plan(run.read_task(), key[1], f"The plan {key[0][:12]}")
+            _loaded[key].onednn = config.settings.onednn
+        return _loaded[key]
+
+
+def load_model(run: Run) -> Model:
+    """Returns the description of a model run's model."""
+    key = run.config().task.sha256
+    with _lock:
+        if key not in _loaded:
+            _loaded[key] = records.load(run.read_task(), Model, f"The model.json of {run}")
+        return _loaded[key]
 
 
 def clear_cache() -> None:
-    """Frees the plans that this process keeps warm, with their TensorFlow sessions."""
+    """Frees the plans and models that this process keeps warm, with their TensorFlow sessions."""
     with _lock:
-        _plans.clear()
+        _loaded.clear()
         _tasks.clear()
 
 
-def state_files(state: State) -> dict[str, bytes]:
+def state_files(state: State) -> dict[str, Buffer]:
     """Returns a state's files, by the names in `paths`."""
     files = {
         paths.SAVEPOINT: state.savepoint,

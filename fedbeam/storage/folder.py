@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 import fsspec
 
+from fedbeam.compression import Buffer
 from fedbeam.errors import FedbeamError, MissingFileError, StorageError, UnreadableError
 from fedbeam.storage.readahead import read_ahead
 
@@ -167,12 +168,12 @@ class Folder:
 
     @retried
     def write(
-        self, path: str, data: bytes, *, durable: bool = True, temp_dir: str | None = None
+        self, path: str, data: Buffer, *, durable: bool = True, temp_dir: str | None = None
     ) -> None:
         """Replaces any file at `path`. One that need not outlast a power cut is not `durable`."""
-        self._fs.pipe_file(self._key(path), data)
+        self._fs.pipe_file(self._key(path), bytes(data))
 
-    def write_all(self, files: Mapping[str, bytes], *, temp_dir: str | None = None) -> None:
+    def write_all(self, files: Mapping[str, Buffer], *, temp_dir: str | None = None) -> None:
         with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
             list(pool.map(lambda path: self.write(path, files[path], temp_dir=temp_dir), files))
 

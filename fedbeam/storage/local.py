@@ -12,6 +12,7 @@ from typing import Any, ClassVar, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
+from fedbeam.compression import Buffer
 from fedbeam.errors import UnreadableError
 from fedbeam.storage.folder import Content, Folder, Kept, Listing, OpenFile, retried
 
@@ -82,7 +83,7 @@ class LocalFolder(Folder):
 
     @retried
     def write(
-        self, path: str, data: bytes, *, durable: bool = True, temp_dir: str | None = None
+        self, path: str, data: Buffer, *, durable: bool = True, temp_dir: str | None = None
     ) -> None:
         with self._staged(path, data, temp_dir, durable) as temporary:
             os.replace(temporary, self.locate(path))
@@ -138,7 +139,9 @@ class LocalFolder(Folder):
         return found
 
     @contextlib.contextmanager
-    def _staged(self, path: str, data: bytes, temp_dir: str | None, durable: bool) -> Iterator[str]:
+    def _staged(
+        self, path: str, data: Buffer, temp_dir: str | None, durable: bool
+    ) -> Iterator[str]:
         """Yields a temporary file that holds `data`, for the caller to put in place."""
         parent = os.path.dirname(self.locate(path))
         temp_folder = parent if temp_dir is None else self.locate(temp_dir)

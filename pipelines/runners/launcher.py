@@ -32,6 +32,7 @@ _THREADED_UPDATE_BYTES = 256 << 10
 # Small uploads in a bucket keep a thread waiting, not working.
 _WAITING_THREADS = 4
 _WORKERS_BYTES = 4 << 30
+_SPARE_BYTES = 128 << 20
 
 
 class Launcher:
@@ -58,6 +59,17 @@ class Launcher:
                 raise UsageError(
                     f"There is no runner {runner}. Give DirectRunner, DaskRunner or DataflowRunner."
                 ) from None
+
+    @property
+    def local_threads(self) -> int:
+        """How many steps of a job may run at once in this very process; 0 if they run in others."""
+        direct = self._options.view_as(DirectOptions)
+        if not self.is_direct or direct.direct_running_mode == "multi_processing":
+            return 0
+        flagged = any("--direct_num_workers" in flag for flag in given_flags(self._options))
+        return (
+            direct.direct_num_workers if flagged or direct.direct_num_workers > 1 else 0
+        ) or cores()
 
     def require_reachable(self, *folders: Folder) -> None:
         """Raises unless the workers can reach these folders. Each job asks again when it starts."""
@@ -149,10 +161,14 @@ def cores() -> int:
 
 def fold_workers(run: Run, shards: int) -> int:
     """Returns how many threads should fold this run's shards on one machine."""
-    size = run.config().plan.update_bytes
+    config = run.config()
+    size = config.task.update_bytes
     if size < _THREADED_UPDATE_BYTES:
         return 1 if run.folder.is_local else max(min(shards, _WAITING_THREADS), 1)
-    return max(min(cores(), shards, max(2, _WORKERS_BYTES // (4 * size + 1))), 1)
+    fitting = max(2, _WORKERS_BYTES // (4 * size))
+    if config.settings.model:  # A thread holds two models, and the round keeps to about four.
+        fitting = (3 * size + _SPARE_BYTES) // (2 * size)
+    return max(min(cores(), shards, fitting), 1)
 
 
 def _run_here(job: beam.PTransform, options: PipelineOptions, workers: int) -> None:

@@ -113,12 +113,15 @@ def test_a_fork_of_it_goes_on(run, expected, tmp_path, cli):
 
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if name not in NOISY])
-def test_a_fork_without_a_client_gives_what_that_release_gave(run, expected, tmp_path):
+def test_a_fork_without_a_client_gives_what_that_release_gave(run, name, expected, tmp_path):
     last, fork = expected["last_round"], tmp_path / "fork"
 
-    fedbeam.fork(run, fork, last, exclude=["client-1"])
+    redone = fedbeam.fork(run, fork, last, exclude=["client-1"]).redone
 
-    assert savepoint_sha256(fork, last) == expected["savepoint_without_client_1"]
+    if name.startswith("extreme"):  # The redone round is a new one, and so has today's checks.
+        assert redone.rejected and redone.commit.moved < 10
+    else:
+        assert savepoint_sha256(fork, last) == expected["savepoint_without_client_1"]
 
 
 @pytest.mark.parametrize("name", ["rejected-v1", "rejected-v2"])

@@ -93,7 +93,7 @@ def test_a_compressed_update_is_judged_as_the_plan_unpacks_it(tmp_path):
     case = Case("compression-v1")
     uploads = case.upload(case.init(tmp_path / "run"), 1)
     update = read_tensors(uploads / "client-0.ckpt")
-    loud = {name: 1000 * t if name.endswith("min_max") else t for name, t in update.items()}
+    loud = {name: 40 * t if name.endswith("min_max") else t for name, t in update.items()}
     (uploads / "loud.ckpt").write_bytes(checkpoints.encode(loud))
     fedbeam.run_round(tmp_path / "run")
 

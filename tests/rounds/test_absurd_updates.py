@@ -64,7 +64,7 @@ class Round:
         result = fedbeam.run_round(self.run)
         assert list(result.rejected) == ["c10-odd"]
         assert reason in result.rejected["c10-odd"]
-        if not result.commit.config.plan.noise:
+        if not result.commit.config.task.noise:
             assert savepoint_path(self.run, 1).read_bytes() == savepoint_path(twin, 1).read_bytes()
         assert fedbeam.replay(self.run).ok
 

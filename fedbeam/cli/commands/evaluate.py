@@ -1,7 +1,7 @@
-"""Run an evaluation plan on the models of past rounds.
+"""Evaluate the models of past rounds, by a function or a plan.
 
-One Beam job runs the same simulated clients on each model. The results are stored with the run,
-and appear in `status` and `report`.
+A plan runs the same simulated clients on each model. The results are stored with the run, and
+appear in `status` and `report`.
 """
 
 import argparse
@@ -9,23 +9,26 @@ import dataclasses
 
 import fedbeam
 from fedbeam.cli import arguments as shared
+from fedbeam.cli.loading import load
 from fedbeam.cli.printing import note, progress_bar, say, say_json
 from fedbeam.cli.views import evaluation_lines
 
 EXAMPLE = (
-    "fedbeam evaluate runs/digits --plan build/eval/plan.pb --data data/held-out --rounds 0-30"
+    "fedbeam evaluate runs/mine --function my.py:evaluate --rounds 0-\n"
+    "  fedbeam evaluate runs/digits --plan build/eval/plan.pb --data data/held-out --rounds 0-30"
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
-    parser.add_argument("--plan", required=True, metavar="P", help="the evaluation plan")
+    parser.add_argument(
+        "--function", metavar="FILE.py:NAME", help="evaluate(weights), which returns metrics"
+    )
+    parser.add_argument("--plan", metavar="P", help="the evaluation plan")
     parser.add_argument(
         "--checkpoint", metavar="C", help="its initial state (default: the initial.ckpt beside it)"
     )
-    parser.add_argument(
-        "--data", required=True, metavar="URI", help="a folder of <client>.tfrecord files"
-    )
+    parser.add_argument("--data", metavar="URI", help="a folder of <client>.tfrecord files")
     parser.add_argument(
         "--rounds",
         "--round",
@@ -52,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.data,
             arguments.rounds,
             arguments.beam_options,
+            function=arguments.function and load(arguments.function),
             checkpoint=arguments.checkpoint,
             clients=arguments.clients,
             seed=arguments.seed,

@@ -1,7 +1,7 @@
 """Write a round's model to a file, or the run's history for TensorBoard.
 
-The weights' names start with their position, so that they sort in the model's order: first the
-trainable weights, then the others.
+A model run gives the model's own names, dtypes and metadata. A plan's names start with their
+position, so that they sort in the model's order: first the trainable weights, then the others.
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""Show the tensors of a checkpoint or upload, or how two differ.
+"""Show the tensors of a savepoint, a model or an upload, or how two differ.
 
-With --plan it also says whether that plan would accept the file, and exits with 1 if not.
+With --plan or --run it also says whether that would accept the file, and exits with 1 if not.
 """
 
 import argparse
@@ -20,9 +20,12 @@ EXAMPLE = "fedbeam inspect runs/digits/uploads/000007/client-13.ckpt --plan runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a checkpoint, gzipped or not: a path or URL")
+    parser.add_argument(
+        "file", metavar="FILE", help="a checkpoint or safetensors file: a path or URL"
+    )
     parser.add_argument("other", metavar="OTHER", nargs="?", help="another, to compare it with")
     parser.add_argument("--plan", metavar="PLAN", help="say whether this plan would accept FILE")
+    parser.add_argument("--run", metavar="RUN", help="say whether its open round would accept FILE")
     shared.add_phase(parser)
     shared.add_json(parser)
     shared.add_storage_options(parser)
@@ -32,15 +35,17 @@ def run(arguments: argparse.Namespace) -> int:
     from fedbeam.reporting.inspection import compare_files, inspect_file
 
     file, options = arguments.file, arguments.storage_options
-    if arguments.other is not None and arguments.plan is not None:
-        raise UsageError("--plan judges one file. Leave out --plan, or the second file.")
+    if sum(each is not None for each in (arguments.other, arguments.plan, arguments.run)) > 1:
+        raise UsageError("--plan and --run judge one file. Give one of them, or a second file.")
     found: Comparison | Inspection
     if arguments.other is not None:
         found = compare_files(file, arguments.other, storage_options=options)
         lines, rejected = _comparison_lines(found), False
     else:
-        found = inspect_file(file, arguments.plan, phase=arguments.phase, storage_options=options)
-        lines = _inspection_lines(file, found)
+        found = inspect_file(
+            file, arguments.plan, run=arguments.run, phase=arguments.phase, storage_options=options
+        )
+        lines = _inspection_lines(file, found, "run" if arguments.run else "plan")
         rejected = found.acceptance is not None and not found.acceptance.accepted
     if arguments.json:
         say_json(_without_non_finite(dataclasses.asdict(found)))
@@ -49,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(rejected)
 
 
-def _inspection_lines(file: str, found: "Inspection") -> Iterator[str]:
+def _inspection_lines(file: str, found: "Inspection", judge: str) -> Iterator[str]:
     yield f"{file}: {counted(len(found.tensors), 'tensor')}, {byte_size(found.bytes)}"
     rows = [(each.name, each.dtype, list(each.shape), _values(each)) for each in found.tensors]
     yield from table(rows, indent="  ")
@@ -57,9 +62,9 @@ def _inspection_lines(file: str, found: "Inspection") -> Iterator[str]:
     if verdict is None:
         return
     if not verdict.accepted:
-        yield f"The plan would reject this {verdict.role}: {verdict.reason}."
+        yield f"The {judge} would reject this {verdict.role}: {verdict.reason}."
         return
-    yield f"The plan would accept this {verdict.role}."
+    yield f"The {judge} would accept this {verdict.role}."
     if verdict.unchecked:
         yield f"Only a round knows the secure sums' bounds for {', '.join(verdict.unchecked)}."
 

@@ -1,31 +1,46 @@
 """Run rounds with simulated clients.
 
-Each round samples clients, runs the plan's own client graph on their examples, and aggregates their
-uploads. A client that fails is reported and left out. After an interruption, the same command runs
-only what is left.
+Each round samples clients, runs a function of yours or the plan's own client graph for each, and
+aggregates their uploads. A client that fails is reported and left out. After an interruption, the
+same command runs only what is left.
 """
 
 import argparse
 
 import fedbeam
 from fedbeam.cli import arguments as shared
+from fedbeam.cli.loading import load
 from fedbeam.cli.long_running import add_tensorboard, with_tensorboard
 from fedbeam.cli.printing import note, progress_bar
 from fedbeam.cli.views import say_round
 
-EXAMPLE = "fedbeam simulate runs/digits --data data/digits --clients 20 --rounds 30"
+EXAMPLE = (
+    "fedbeam simulate runs/mine --train my.py:train --population 100 --clients 20 --rounds 30\n"
+    "  fedbeam simulate runs/digits --data data/digits --clients 20 --rounds 30"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
-    parser.add_argument(
+    model = parser.add_argument_group("for a model")
+    model.add_argument(
+        "--train",
+        metavar="FILE.py:NAME",
+        help="train(weights, config), which returns the weights, a number of examples and metrics",
+    )
+    model.add_argument(
+        "--population",
+        nargs="+",
+        metavar="N",
+        help="how many clients there are, or else their names (default: --clients)",
+    )
+    parser.add_argument_group("for a plan").add_argument(
         "--data",
-        required=True,
         metavar="URI",
         help="a folder with each client's examples in <client>.tfrecord, gzipped or not",
     )
     parser.add_argument(
-        "--clients", required=True, type=shared.positive, metavar="K", help="clients in each round"
+        "--clients", type=shared.positive, metavar="K", help="clients in each round (default: all)"
     )
     parser.add_argument(
         "--rounds",
@@ -52,9 +67,17 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.clients,
             arguments.rounds,
             arguments.beam_options,
+            train=arguments.train and load(arguments.train),
+            population=_population(arguments.population),
             seed=arguments.seed,
             storage_options=arguments.storage_options,
             on_round=above_the_bar(with_tensorboard(arguments, say_round)),
-            on_setback=above_the_bar(note),
+            on_setback=above_the_bar(lambda text: note(*text.split("\n"))),
             progress=progress,
         )
+
+
+def _population(words: list[str] | None) -> int | list[str] | None:
+    if words and len(words) == 1 and words[0].isdecimal():
+        return int(words[0])
+    return words and [name.strip() for word in words for name in word.split(",") if name.strip()]

@@ -32,6 +32,8 @@ class Aggregate:
     """The server step may empty this, to free the memory."""
     partials: Iterable[Any] = ()
     """The partials in order, for a server step that merges them itself."""
+    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The clients' own, for a server step that computes none."""
 
 
 class RetryShard(Exception):
@@ -50,7 +52,7 @@ class Fold(Protocol):
     def add(self, update: Update) -> None:
         """Adds all of an update. If it raises DataError, it has added none of it."""
 
-    def finish(self) -> tuple[bytes, list[str]]:
+    def finish(self) -> tuple[Buffer, list[str]]:
         """Returns the partial, and the names of the totals that overflowed."""
 
 

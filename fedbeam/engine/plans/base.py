@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors, TensorSpec
 from fedbeam.checkpoints.tensors import distance, newly_non_finite, state_names
+from fedbeam.compression import Buffer
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph, find_restores
@@ -51,9 +52,9 @@ class Plan(abc.ABC):
         """Whether its graphs may use oneDNN. Set it before any of them runs."""
         self._runners: dict[Role, GraphRunner] = {}
 
-    def prepare(self, savepoint: bytes, seed: Seed) -> State:
+    def prepare(self, savepoint: Buffer, seed: Seed) -> State:
         with _graph_failures():
-            return self._prepare(savepoint, seed)
+            return self._prepare(bytes(savepoint), seed)
 
     def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
         """Runs the server graph, and refuses a step that went wrong without raising."""
@@ -78,6 +79,13 @@ class Plan(abc.ABC):
         from fedbeam.compat.tensorflow import arithmetic_settings
 
         return arithmetic_settings(self.onednn)
+
+    def warm_up(self) -> None:
+        self.runner("server")
+
+    @property
+    def keeps_seed_in_state(self) -> bool:
+        return bool(self.noise.in_state)
 
     @functools.cached_property
     def replayable(self) -> bool:
@@ -164,7 +172,7 @@ class Plan(abc.ABC):
     def _savepoint_readers(self) -> Iterable[str]: ...
 
 
-def read_state(savepoint: bytes) -> Tensors:
+def read_state(savepoint: Buffer) -> Tensors:
     """Returns the state in a savepoint. A plan may keep none, or use a format of its own."""
     try:
         tensors = checkpoints.decode(savepoint)

@@ -52,7 +52,7 @@ class Session:
     @property
     def client_checkpoint(self) -> bytes:
         """The client init. It is empty if the plan broadcasts nothing."""
-        return self._round[0].client_init or b""
+        return bytes(self._round[0].client_init or b"")
 
     @property
     def slices(self) -> Slices:

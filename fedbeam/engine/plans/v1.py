@@ -48,7 +48,7 @@ class V1Plan(Plan):
         size = max(self.aggregation.update_bytes, len(state.savepoint))
         with self.runner("server").session(seed, size) as session:
             server = _Session(self, "server", session)
-            server.start(state.savepoint)
+            server.start(bytes(state.savepoint))
             return server.finalize(partials, analysis.merge_variables)
 
     @contextlib.contextmanager

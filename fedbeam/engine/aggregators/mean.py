@@ -1,0 +1,103 @@
+"""The mean of a model run's deltas: FedAvg."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fedbeam.checkpoints.tensors import sum_of_squares
+from fedbeam.compression import Buffer
+from fedbeam.engine.aggregators import Aggregate, Files, Fold
+from fedbeam.engine.models.metrics import MetricSums
+from fedbeam.engine.models.model import SentModel
+from fedbeam.engine.models.validation import Report
+from fedbeam.errors import SumOverflowError
+from fedbeam.formats import safetensors
+from fedbeam.privacy.seeds import Seed
+
+_DELTAS = "its weighted delta"
+
+
+@dataclasses.dataclass(frozen=True)
+class MeanAggregator:
+    """Adds the deltas, each clipped and then weighted by its examples, and divides."""
+
+    sent: SentModel
+    weighted: bool
+    clip: float | None
+    min_clients: int
+
+    @contextlib.contextmanager
+    def fold(self, seed: Seed, careful: bool) -> Iterator[Fold]:
+        yield _WeightedSum(self)
+
+    def merge(self, partials: Files, count: int) -> Aggregate:
+        self.sent.release()
+        total = _WeightedSum(self)
+        with np.errstate(all="ignore"):
+            for partial in partials:
+                assert not isinstance(partial, Exception)
+                total.merge(safetensors.decode(partial))
+        if total.overflowed():
+            raise SumOverflowError("A sum overflows.", (_DELTAS,))
+        deltas: dict[str, np.ndarray] = {}
+        for vector, values in zip(self.sent.model.vectors, total.vectors, strict=True):
+            values /= total.weight
+            deltas |= vector.split(values)
+        return Aggregate(count, deltas, metrics=total.metrics.publish(self.min_clients))
+
+    def peaks(self, update: Any, totals: Collection[str]) -> dict[str, float]:
+        largest = max(float(abs(chunk).max()) for _, _, chunk in self.sent.deltas(update))
+        return {_DELTAS: largest * self.weigh(update)[1]}
+
+    def explain_overflow(self, totals: Collection[str]) -> str:
+        return (
+            "The sum of the weighted deltas overflows, and no upload is to blame. Most clients' "
+            "training has diverged: delete their uploads, and lower their learning rate."
+        )
+
+    def weigh(self, update: Any) -> tuple[Report, float]:
+        report = Report.of(update, self.sent.model)
+        return report, (report.examples or 0) if self.weighted else 1.0
+
+
+class _WeightedSum:
+    def __init__(self, mean: MeanAggregator) -> None:
+        self._mean = mean
+        self.vectors = [np.zeros(vector.size, vector.dtype) for vector in mean.sent.model.vectors]
+        self.weight, self.metrics = 0.0, MetricSums()
+
+    def read(self, uploads: Files) -> Iterable[Any]:
+        return uploads
+
+    def add(self, update: Any) -> None:
+        sent = self._mean.sent
+        report, weight = self._mean.weigh(update)
+        scale = sent.clip_scale(update, self._mean.clip)
+        for number, start, chunk in sent.deltas(update):
+            if scale * weight != 1:
+                chunk *= scale * weight
+            self.vectors[number][start : start + len(chunk)] += chunk
+        self.weight += weight
+        self.metrics.add(report, weight or 1)
+
+    def finish(self) -> tuple[Buffer, list[str]]:
+        tensors = {str(number): vector for number, vector in enumerate(self.vectors)}
+        partial = safetensors.encode(
+            tensors, {"sums": json.dumps([self.weight, self.metrics.sums])}
+        )
+        return partial, [_DELTAS] if self.overflowed() else []
+
+    def merge(self, partial: safetensors.SafetensorsFile) -> None:
+        for number, vector in enumerate(self.vectors):
+            vector += partial.tensor(str(number))
+        weight, sums = json.loads(partial.metadata["sums"])
+        self.weight += weight
+        self.metrics.merge(sums)
+
+    def overflowed(self) -> bool:
+        return not all(math.isfinite(sum_of_squares(vector)) for vector in self.vectors)

@@ -1,0 +1,1 @@
+"""Runs that train a model with no plan: its tensors, the checks on its uploads, its optimizers."""

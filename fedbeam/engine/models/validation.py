@@ -1,0 +1,137 @@
+"""The checks on an upload of new weights, and what its metadata says."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fedbeam.checkpoints import TensorSpec
+from fedbeam.checkpoints.tensors import is_float, sum_of_squares
+from fedbeam.engine.models.model import Model, SentModel
+from fedbeam.errors import DataError
+from fedbeam.formats.safetensors import SafetensorsFile
+from fedbeam.formats.update import Update, UploadReader
+from fedbeam.formats.weights import explain_missing
+
+EXAMPLES, ROUND = "num_examples", "round"
+MAX_METADATA_ENTRIES = 500
+MAX_METRIC_NAME = 200
+
+_EXAMPLES_RANGE = (1e-9, 2.0**53)
+_SPARE_BYTES = 8 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What an upload's metadata says."""
+
+    examples: float | None
+    metrics: dict[str, float]
+
+    @classmethod
+    def of(cls, upload: SafetensorsFile, model: Model) -> "Report":
+        # A client may have kept the model's own metadata, which measures nothing.
+        texts = (item for item in upload.metadata.items() if item not in model.metadata.items())
+        numbers = {name: number for name, text in texts if not math.isnan(number := _number(text))}
+        numbers.pop(ROUND, None)
+        examples = _number(upload.metadata.get(EXAMPLES, ""))
+        numbers.pop(EXAMPLES, None)
+        return cls(None if math.isnan(examples) else examples, numbers)
+
+
+class ModelValidator:
+    """Checks uploads against a model. Its sizes are the number of examples, then the delta's norm.
+
+    Args:
+        sent: The model that clients were sent.
+        round: The round that an upload must be for, if it names one.
+        weighted: Whether an upload must say how many examples it had.
+        clip: The norm that longer deltas are scaled down to.
+        limit: The most bytes that an upload may have.
+    """
+
+    def __init__(
+        self, sent: SentModel, round: int, weighted: bool, clip: float | None, limit: int
+    ) -> None:
+        self._sent, self._round, self._weighted, self._clip = sent, round, weighted, clip
+        self._learned = {spec.name: spec for each in sent.model.vectors for spec in each.specs}
+        self._reader = UploadReader(len(sent.model.tensors), limit)
+        self._fitting: Mapping[str, TensorSpec] | None = None
+
+    def open(self, upload: Any) -> Update:
+        update = self._reader.open(upload)
+        if not isinstance(update, SafetensorsFile):
+            raise DataError("a TensorFlow checkpoint, where a model run takes safetensors")
+        if update.specs is not self._fitting:  # Files of one layout share their specs.
+            require_weights(update.specs, self._learned)
+            self._fitting = update.specs
+        return update
+
+    def check(self, update: Any) -> list[float]:
+        examples = self._check_metadata(update)
+        squares = sum(sum_of_squares(chunk) for _, _, chunk in self._sent.deltas(update))
+        if not math.isfinite(squares):
+            for name in self._learned:
+                if not np.isfinite(values := update.tensor(name)).all():
+                    raise DataError(
+                        f"{name} holds {'NaN' if np.isnan(values).any() else 'infinity'}"
+                    )
+            raise DataError("its delta is too large for floating point")
+        return [examples, min(math.sqrt(squares), self._clip or math.inf)]
+
+    def _check_metadata(self, upload: SafetensorsFile) -> float:
+        metadata, model = upload.metadata, self._sent.model
+        if len(metadata) > MAX_METADATA_ENTRIES + len(model.metadata):
+            raise DataError(
+                f"too many metrics: its metadata has over {MAX_METADATA_ENTRIES} entries"
+            )
+        stated = metadata.get(ROUND)
+        if stated not in (None, model.metadata.get(ROUND)) and _number(stated) != self._round:
+            raise DataError(f"its metadata names another round than {self._round}")
+        report = Report.of(upload, model)
+        if any(len(name) > MAX_METRIC_NAME for name in report.metrics):
+            raise DataError(f"a metric's name is longer than {MAX_METRIC_NAME} characters")
+        if self._weighted and not report.examples:
+            raise DataError(
+                f"its {EXAMPLES} is missing, 0 or no number. Save it with "
+                f'metadata={{"{EXAMPLES}": "123"}}, or start the run with --unweighted'
+            )
+        if report.examples and not _EXAMPLES_RANGE[0] <= report.examples <= _EXAMPLES_RANGE[1]:
+            raise DataError(f"its {EXAMPLES} is negative, or too large or small to be a count")
+        return report.examples or 0.0
+
+
+class ModelDeltas:
+    """The `DeltaReader` of a model run."""
+
+    weight: str | None = None
+
+    def __init__(self, sent: SentModel) -> None:
+        self._sent = sent
+
+    def read(self, update: Any) -> tuple[list[np.ndarray], float, float | None]:
+        parts = [chunk.copy() for _, _, chunk in self._sent.deltas(update)]
+        return parts, 1, Report.of(update, self._sent.model).examples
+
+
+def upload_limit(model: Model) -> int:
+    """Returns the most bytes that an upload may have: the model in float64, and room for more."""
+    return 10 * sum(spec.size or 0 for spec in model.specs.values()) + _SPARE_BYTES
+
+
+def require_weights(found: Mapping[str, TensorSpec], learned: Mapping[str, TensorSpec]) -> None:
+    """Raises DataError unless each learned tensor is there, as floats of its own shape."""
+    for name, spec in learned.items():
+        if name not in found:
+            raise DataError(explain_missing(name, learned, found))
+        if found[name].shape != spec.shape or not is_float(found[name].dtype):
+            raise DataError(f"{name} is {found[name].type}; the model has {spec.type}")
+
+
+def _number(text: str | None) -> float:
+    try:
+        return float(text or "")
+    except ValueError:
+        return math.nan
