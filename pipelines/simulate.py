@@ -202,5 +202,6 @@ def _finish_round(
         raise RoundError(
             f"Round {number} has fewer good uploads than the run's --min-clients, "
             f"{run.config().settings.min_clients}, as {len(failures):,} of its clients failed "
-            f"({failures[0].client}: {failures[0].reason.splitlines()[-1]}). Mend that, or raise --clients."
+            f"({failures[0].client}: {failures[0].reason.splitlines()[-1]}). "
+            "Mend that, or raise --clients."
         ) from error

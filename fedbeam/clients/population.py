@@ -47,7 +47,8 @@ def name_population(names: int | Iterable[str]) -> Population:
         return Population([Client(str(number)) for number in range(int(names))], [])
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise UsageError(
-            f"The population is {names!r}. Give a list of names, or a count of 1 to {_MOST_CLIENTS:,}."
+            f"The population is {names!r}. "
+            f"Give a list of names, or a count of 1 to {_MOST_CLIENTS:,}."
         )
     clients = collections.Counter(check_client_name(str(name)) for name in names)
     for name in (name for name, count in clients.items() if count > 1):
