@@ -10,6 +10,8 @@ import pytest
 # Keep every Google library from looking for credentials or a metadata server.
 os.environ.update(NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -17,14 +19,20 @@ hypothesis.settings.load_profile("seeded")
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
 TFF_FOLDERS = [pathlib.Path(__file__).with_name(name) for name in ("compiler", "program")]
 
-# Their modules import TFF as they load.
+HAS_FRAMEWORKS = all(map(importlib.util.find_spec, ["torch", "jax", "peft", "flwr"]))
+FRAMEWORKS = pathlib.Path(__file__).with_name("frameworks")
+
+# Their modules import those libraries as they load.
 collect_ignore = [] if HAS_TFF else [str(folder) for folder in TFF_FOLDERS]
+collect_ignore += [] if HAS_FRAMEWORKS else [str(FRAMEWORKS)]
 
 
 def pytest_itemcollected(item):
     """Adds the markers by which `make test` picks each test's environment."""
     if any(item.path.is_relative_to(folder) for folder in TFF_FOLDERS):
         item.add_marker(pytest.mark.tff)
+    if item.path.is_relative_to(FRAMEWORKS):
+        item.add_marker(pytest.mark.slow)
     if item.path.name.startswith("test_corpus"):
         item.add_marker(pytest.mark.both)
     if item.get_closest_marker("tff") and not HAS_TFF:
