@@ -177,9 +177,9 @@ class TaskAssignment(_message.Message):
     task_name: str
     federated_select_uri_info: FederatedSelectUriInfo
     aggregation_info: Empty
-    secure_aggregation_info: Empty
+    secure_aggregation_info: SecureAggregationInfo
     confidential_aggregation_info: Empty
-    def __init__(self, aggregation_data_forwarding_info: _Optional[_Union[ForwardingInfo, _Mapping]] = ..., aggregation_id: _Optional[str] = ..., init_checkpoint: _Optional[_Union[Resource, _Mapping]] = ..., plan: _Optional[_Union[Resource, _Mapping]] = ..., session_id: _Optional[str] = ..., authorization_token: _Optional[str] = ..., task_name: _Optional[str] = ..., federated_select_uri_info: _Optional[_Union[FederatedSelectUriInfo, _Mapping]] = ..., aggregation_info: _Optional[_Union[Empty, _Mapping]] = ..., secure_aggregation_info: _Optional[_Union[Empty, _Mapping]] = ..., confidential_aggregation_info: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    def __init__(self, aggregation_data_forwarding_info: _Optional[_Union[ForwardingInfo, _Mapping]] = ..., aggregation_id: _Optional[str] = ..., init_checkpoint: _Optional[_Union[Resource, _Mapping]] = ..., plan: _Optional[_Union[Resource, _Mapping]] = ..., session_id: _Optional[str] = ..., authorization_token: _Optional[str] = ..., task_name: _Optional[str] = ..., federated_select_uri_info: _Optional[_Union[FederatedSelectUriInfo, _Mapping]] = ..., aggregation_info: _Optional[_Union[Empty, _Mapping]] = ..., secure_aggregation_info: _Optional[_Union[SecureAggregationInfo, _Mapping]] = ..., confidential_aggregation_info: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class FederatedSelectUriInfo(_message.Message):
     __slots__ = ("uri_template",)
@@ -224,3 +224,185 @@ class SubmitAggregationResultRequest(_message.Message):
     RESOURCE_NAME_FIELD_NUMBER: _ClassVar[int]
     resource_name: str
     def __init__(self, resource_name: _Optional[str] = ...) -> None: ...
+
+class SecureAggregationInfo(_message.Message):
+    __slots__ = ("minimum_clients_in_server_visible_aggregate",)
+    MINIMUM_CLIENTS_IN_SERVER_VISIBLE_AGGREGATE_FIELD_NUMBER: _ClassVar[int]
+    minimum_clients_in_server_visible_aggregate: int
+    def __init__(self, minimum_clients_in_server_visible_aggregate: _Optional[int] = ...) -> None: ...
+
+class StartSecureAggregationResponse(_message.Message):
+    __slots__ = ("forwarding_info", "aggregands", "cohort", "masked_resource", "plain_resource", "client_token")
+    class Aggregand(_message.Message):
+        __slots__ = ("modulus",)
+        MODULUS_FIELD_NUMBER: _ClassVar[int]
+        modulus: int
+        def __init__(self, modulus: _Optional[int] = ...) -> None: ...
+    class CohortInfo(_message.Message):
+        __slots__ = ("size", "threshold")
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+        size: int
+        threshold: int
+        def __init__(self, size: _Optional[int] = ..., threshold: _Optional[int] = ...) -> None: ...
+    class AggregandsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: StartSecureAggregationResponse.Aggregand
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[StartSecureAggregationResponse.Aggregand, _Mapping]] = ...) -> None: ...
+    FORWARDING_INFO_FIELD_NUMBER: _ClassVar[int]
+    AGGREGANDS_FIELD_NUMBER: _ClassVar[int]
+    COHORT_FIELD_NUMBER: _ClassVar[int]
+    MASKED_RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    forwarding_info: ForwardingInfo
+    aggregands: _containers.MessageMap[str, StartSecureAggregationResponse.Aggregand]
+    cohort: StartSecureAggregationResponse.CohortInfo
+    masked_resource: ByteStreamResource
+    plain_resource: ByteStreamResource
+    client_token: str
+    def __init__(self, forwarding_info: _Optional[_Union[ForwardingInfo, _Mapping]] = ..., aggregands: _Optional[_Mapping[str, StartSecureAggregationResponse.Aggregand]] = ..., cohort: _Optional[_Union[StartSecureAggregationResponse.CohortInfo, _Mapping]] = ..., masked_resource: _Optional[_Union[ByteStreamResource, _Mapping]] = ..., plain_resource: _Optional[_Union[ByteStreamResource, _Mapping]] = ..., client_token: _Optional[str] = ...) -> None: ...
+
+class PublicKeys(_message.Message):
+    __slots__ = ("noise", "encryption")
+    NOISE_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
+    noise: bytes
+    encryption: bytes
+    def __init__(self, noise: _Optional[bytes] = ..., encryption: _Optional[bytes] = ...) -> None: ...
+
+class AdvertiseKeys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: PublicKeys
+    def __init__(self, keys: _Optional[_Union[PublicKeys, _Mapping]] = ...) -> None: ...
+
+class KeyList(_message.Message):
+    __slots__ = ("keys", "session_id")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedCompositeFieldContainer[PublicKeys]
+    session_id: bytes
+    def __init__(self, keys: _Optional[_Iterable[_Union[PublicKeys, _Mapping]]] = ..., session_id: _Optional[bytes] = ...) -> None: ...
+
+class AdvertiseKeysRequest(_message.Message):
+    __slots__ = ("advertised",)
+    ADVERTISED_FIELD_NUMBER: _ClassVar[int]
+    advertised: AdvertiseKeys
+    def __init__(self, advertised: _Optional[_Union[AdvertiseKeys, _Mapping]] = ...) -> None: ...
+
+class AdvertiseKeysMetadata(_message.Message):
+    __slots__ = ("polling_interval",)
+    POLLING_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    polling_interval: Duration
+    def __init__(self, polling_interval: _Optional[_Union[Duration, _Mapping]] = ...) -> None: ...
+
+class AdvertiseKeysResponse(_message.Message):
+    __slots__ = ("key_list",)
+    KEY_LIST_FIELD_NUMBER: _ClassVar[int]
+    key_list: KeyList
+    def __init__(self, key_list: _Optional[_Union[KeyList, _Mapping]] = ...) -> None: ...
+
+class SharePair(_message.Message):
+    __slots__ = ("noise_key_share", "self_key_share")
+    NOISE_KEY_SHARE_FIELD_NUMBER: _ClassVar[int]
+    SELF_KEY_SHARE_FIELD_NUMBER: _ClassVar[int]
+    noise_key_share: bytes
+    self_key_share: bytes
+    def __init__(self, noise_key_share: _Optional[bytes] = ..., self_key_share: _Optional[bytes] = ...) -> None: ...
+
+class EncryptedShares(_message.Message):
+    __slots__ = ("pairs",)
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    pairs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, pairs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class ShareKeysRequest(_message.Message):
+    __slots__ = ("shares",)
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    shares: EncryptedShares
+    def __init__(self, shares: _Optional[_Union[EncryptedShares, _Mapping]] = ...) -> None: ...
+
+class ShareKeysMetadata(_message.Message):
+    __slots__ = ("polling_interval",)
+    POLLING_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    polling_interval: Duration
+    def __init__(self, polling_interval: _Optional[_Union[Duration, _Mapping]] = ...) -> None: ...
+
+class ShareKeysResponse(_message.Message):
+    __slots__ = ("shares",)
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    shares: EncryptedShares
+    def __init__(self, shares: _Optional[_Union[EncryptedShares, _Mapping]] = ...) -> None: ...
+
+class MaskedVectors(_message.Message):
+    __slots__ = ("vectors",)
+    class Packed(_message.Message):
+        __slots__ = ("values",)
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        values: bytes
+        def __init__(self, values: _Optional[bytes] = ...) -> None: ...
+    class VectorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: MaskedVectors.Packed
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[MaskedVectors.Packed, _Mapping]] = ...) -> None: ...
+    VECTORS_FIELD_NUMBER: _ClassVar[int]
+    vectors: _containers.MessageMap[str, MaskedVectors.Packed]
+    def __init__(self, vectors: _Optional[_Mapping[str, MaskedVectors.Packed]] = ...) -> None: ...
+
+class SubmitSecureAggregationResultRequest(_message.Message):
+    __slots__ = ("masked_resource_name", "plain_resource_name")
+    MASKED_RESOURCE_NAME_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_RESOURCE_NAME_FIELD_NUMBER: _ClassVar[int]
+    masked_resource_name: str
+    plain_resource_name: str
+    def __init__(self, masked_resource_name: _Optional[str] = ..., plain_resource_name: _Optional[str] = ...) -> None: ...
+
+class SubmitSecureAggregationResultMetadata(_message.Message):
+    __slots__ = ("polling_interval",)
+    POLLING_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    polling_interval: Duration
+    def __init__(self, polling_interval: _Optional[_Union[Duration, _Mapping]] = ...) -> None: ...
+
+class UnmaskingRequest(_message.Message):
+    __slots__ = ("dropped",)
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    dropped: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, dropped: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class SubmitSecureAggregationResultResponse(_message.Message):
+    __slots__ = ("request",)
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    request: UnmaskingRequest
+    def __init__(self, request: _Optional[_Union[UnmaskingRequest, _Mapping]] = ...) -> None: ...
+
+class UnmaskingResponse(_message.Message):
+    __slots__ = ("shares",)
+    class Share(_message.Message):
+        __slots__ = ("noise_key_share", "self_key_share")
+        NOISE_KEY_SHARE_FIELD_NUMBER: _ClassVar[int]
+        SELF_KEY_SHARE_FIELD_NUMBER: _ClassVar[int]
+        noise_key_share: bytes
+        self_key_share: bytes
+        def __init__(self, noise_key_share: _Optional[bytes] = ..., self_key_share: _Optional[bytes] = ...) -> None: ...
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    shares: _containers.RepeatedCompositeFieldContainer[UnmaskingResponse.Share]
+    def __init__(self, shares: _Optional[_Iterable[_Union[UnmaskingResponse.Share, _Mapping]]] = ...) -> None: ...
+
+class UnmaskRequest(_message.Message):
+    __slots__ = ("response",)
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    response: UnmaskingResponse
+    def __init__(self, response: _Optional[_Union[UnmaskingResponse, _Mapping]] = ...) -> None: ...
+
+class AbortSecureAggregationRequest(_message.Message):
+    __slots__ = ("status",)
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    status: Status
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ...) -> None: ...

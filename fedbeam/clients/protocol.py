@@ -17,6 +17,14 @@ UPLOAD = "/upload/v1/media/{resource}"
 SUBMIT = "/v1/aggregations/{aggregation}/clients/{token}:submit"
 ABORT = "/v1/aggregations/{aggregation}/clients/{token}:abort"
 
+_SECURE = "/v1/secureaggregations/{aggregation}/clients/{token}"
+START_SECURE, ADVERTISE_KEYS = f"{_SECURE}:start", f"{_SECURE}:advertisekeys"
+SHARE_KEYS, SUBMIT_MASKED = f"{_SECURE}:sharekeys", f"{_SECURE}:submit"
+UNMASK, ABORT_SECURE = f"{_SECURE}:unmask", f"{_SECURE}:abort"
+OPERATIONS = "operations/"
+"""How the name of an operation begins. A device polls it at /v1/{name}."""
+OK, CANCELLED, ABORTED, INTERNAL = 0, 1, 10, 13  # Values of google.rpc.Code.
+
 API_KEY_HEADER = "x-goog-api-key"
 PHASE_HEADER = "Fedbeam-Phase"
 """Our addition to downloads: the server's phase decides how an upload names secure tensors."""
@@ -46,21 +54,21 @@ def check_api_key(key: str, what: str = "The API key") -> str:
 
 
 def finished_operation(response: Message, metadata: Message) -> pb.Operation:
-    return pb.Operation(done=True, response=_packed(response), metadata=_packed(metadata))
+    return pb.Operation(done=True, response=packed(response), metadata=packed(metadata))
 
 
 def retry_window(shortest: float) -> pb.RetryWindow:
-    return pb.RetryWindow(delay_min=_duration(shortest), delay_max=_duration(2 * shortest))
+    return pb.RetryWindow(delay_min=duration(shortest), delay_max=duration(2 * shortest))
 
 
-def seconds(duration: pb.Duration) -> float:
-    return duration.seconds + duration.nanos / 1e9
+def seconds(length: pb.Duration) -> float:
+    return length.seconds + length.nanos / 1e9
 
 
-def _duration(length: float) -> pb.Duration:
+def duration(length: float) -> pb.Duration:
     return pb.Duration(seconds=int(length), nanos=int(length % 1 * 1e9))
 
 
-def _packed(message: Message) -> pb.Any:
+def packed(message: Message) -> pb.Any:
     type_url = f"type.googleapis.com/{message.DESCRIPTOR.full_name}"
     return pb.Any(type_url=type_url, value=message.SerializeToString())
