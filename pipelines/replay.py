@@ -14,6 +14,7 @@ from fedbeam.runs.history import Rounds, select_rounds
 from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
 from fedbeam.steps.replay import Replayer, RoundReplay
+from fedbeam.steps.tasks import count_passes
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.transforms.round import Aggregate, Spread
 
@@ -59,7 +60,7 @@ def replay(
     last = next((r for r in reversed(known) if _was_committed(opened, r)), opened.info.first_round)
     numbers = select_rounds(opened, rounds, range(opened.info.first_round + 1, last + 1))
     expiry = Expiry.read(opened)
-    shard_counts, found = {}, {}
+    shard_counts, found, passes = {}, {}, 0
     for number in numbers:
         try:
             commit = _chained_commit(opened, number, last)
@@ -68,7 +69,10 @@ def replay(
             continue
         if not expiry.prevents_replay(number):
             shard_counts[number] = commit.counts.shards
-    recomputed = _recompute(opened, shard_counts, launcher, progress) if shard_counts else {}
+            passes = max(passes, count_passes(commit.config, commit.counts.listed))
+    recomputed = (
+        _recompute(opened, shard_counts, passes, launcher, progress) if shard_counts else {}
+    )
     expiry = Expiry.read(opened)  # An expiry may have run beside the job.
     for number in numbers:
         if number not in found:
@@ -100,7 +104,11 @@ def _chained_commit(run: Run, round: int, last: int) -> Commit:
 
 
 def _recompute(
-    run: Run, shard_counts: dict[int, int], launcher: Launcher, progress: Progress | None
+    run: Run,
+    shard_counts: dict[int, int],
+    passes: int,
+    launcher: Launcher,
+    progress: Progress | None,
 ) -> dict[int, RoundReplay]:
     numbers = list(shard_counts)
     with launcher.scratch(run, numbers[-1]) as scratch:
@@ -112,9 +120,10 @@ def _recompute(
             shards = "Rounds" >> Spread(numbers) | "Shards" >> beam.Map(replayer.shards)
         else:
             shards = "Shards" >> Spread([each for n in numbers for each in replayer.shards(n)])
-        job = shards | Aggregate(whole_rounds=many) | "Compare" >> beam.Map(replayer.compare)
+        aggregate = Aggregate(whole_rounds=True) if many else Aggregate(passes=passes)
+        job = shards | aggregate | "Compare" >> beam.Map(replayer.compare)
         with reporting(progress, replayer.count_finished, len(numbers)):
-            workers = fold_workers(run, sum(shard_counts.values()))
+            workers = fold_workers(run, sum(shard_counts.values()), passes)
             launcher.run(
                 job,
                 name=f"replay-{numbers[0]}-{numbers[-1]}",

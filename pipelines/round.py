@@ -23,7 +23,7 @@ from fedbeam.runs.history import RoundResult, round_result
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
 from fedbeam.storage import Location, StorageOptions, open_folder
-from fedbeam.transforms.round import RunRound
+from fedbeam.transforms.round import RunRound, passes_of
 
 if TYPE_CHECKING:
     from fedbeam.pipelines.runners.dataflow import DataflowJob
@@ -156,7 +156,7 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
     shown = progress and reporting(progress, attempt.count_folded_shards, shards)
     try:
         with shown or contextlib.nullcontext():
-            workers = fold_workers(run, shards)
+            workers = fold_workers(run, shards, passes_of(attempt))
             launcher.run(
                 RunRound(attempt),
                 name=f"round-{attempt.round}",

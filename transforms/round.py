@@ -10,6 +10,8 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from fedbeam.runs.attempts import Attempt, Partial, Shard
 from fedbeam.runs.records import Commit
 from fedbeam.steps import round as steps
+from fedbeam.steps.passes import Batch, share_pass
+from fedbeam.steps.tasks import count_passes
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,7 +26,7 @@ class RunRound(beam.PTransform):
         return (
             pipeline
             | "Shards" >> Spread([shards] if alone else shards)
-            | Aggregate(whole_rounds=alone)
+            | Aggregate(whole_rounds=alone, passes=passes_of(self.attempt))
             | CommitRound(self.attempt)
         )
 
@@ -34,14 +36,21 @@ class Aggregate(beam.PTransform):
     """Takes the shards of any number of rounds, and gives each round's partials as a list.
 
     Each shard is folded, the sizes of a round's updates are compared, and the shards that lose an
-    outlier are folded again.
+    outlier are folded again. Then come the aggregator's further passes, if it has any.
 
     With `whole_rounds`, each element is a list of one round's shards, which one worker folds.
     """
 
     whole_rounds: bool = False
+    passes: int = 0
 
     def expand(self, shards: beam.PCollection) -> beam.PCollection[list[Partial]]:
+        rounds = self._fold(shards)
+        for number in range(self.passes):
+            rounds |= f"Pass{number}" >> _RunPass(number)
+        return rounds
+
+    def _fold(self, shards: beam.PCollection) -> beam.PCollection:
         if self.whole_rounds:
             return shards | "Fold" >> beam.FlatMap(_fold_all)
         return (
@@ -61,7 +70,7 @@ class FoldShards(Aggregate):
 
     @classmethod
     def of(cls, attempt: Attempt) -> beam.PTransform:
-        return f"FoldShards-{attempt.id}" >> cls()
+        return f"FoldShards-{attempt.id}" >> cls(passes=passes_of(attempt))
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,6 +81,27 @@ class CommitRound(beam.PTransform):
 
     def expand(self, partials: beam.PCollection) -> beam.PCollection[Commit]:
         return partials | "Commit" >> beam.Map(_commit, self.attempt)
+
+
+def passes_of(attempt: Attempt) -> int:
+    return count_passes(attempt.config, attempt.counts.listed)
+
+
+@dataclasses.dataclass(eq=False)
+class _RunPass(beam.PTransform):
+    """Shares out a pass, and gives each round's partials on once all its batches are done."""
+
+    number: int
+
+    def expand(self, rounds: beam.PCollection) -> beam.PCollection:
+        return (
+            rounds
+            | "Share" >> beam.FlatMap(_share, self.number)
+            | "Spread" >> beam.GroupByKey()
+            | "Run" >> beam.Map(_run_batch)
+            | "Wait" >> beam.GroupByKey()
+            | "Partials" >> beam.Map(lambda group: next(filter(None, group[1])))
+        )
 
 
 class _GatherRounds(beam.PTransform):
@@ -97,6 +127,21 @@ def _compare(partials: list) -> Iterator[tuple[tuple[int, int], Any]]:
 
 def _refold(group: tuple[Any, Iterable]) -> Any:
     return steps.refold(*next(iter(group[1])))
+
+
+def _share(partials: list, number: int) -> Iterator[tuple[tuple[int, int], Any]]:
+    round = partials[0].shard.attempt.round
+    for batch in share_pass(partials, number):
+        yield (round, batch.first), batch
+    yield (round, -1), partials  # They go along, since a job must be one chain.
+
+
+def _run_batch(group: tuple[Any, Iterable]) -> tuple[int, Any]:
+    (round, _), (item, *_) = group
+    if isinstance(item, Batch):
+        item.run()
+        return round, []
+    return round, item
 
 
 def _fold_all(shards: Sequence[Shard]) -> Iterator[list]:

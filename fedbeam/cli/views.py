@@ -39,9 +39,10 @@ def _round_line(result: "RoundResult") -> str:
     counts = result.commit.counts
     state = "was already committed" if result.already_done else "committed"
     excluded = f", {counts.excluded:,} excluded" if counts.excluded else ""
+    left_out = f" ({counts.left_out:,} left out)" if counts.left_out else ""
     return (
-        f"Round {result.round} {state}: {counts.accepted:,} accepted, {counts.rejected:,} rejected"
-        f"{excluded}, in {result.commit.seconds or 0:.2f} s"
+        f"Round {result.round} {state}: {counts.accepted:,} accepted{left_out}, "
+        f"{counts.rejected:,} rejected{excluded}, in {result.commit.seconds or 0:.2f} s"
     )
 
 
@@ -54,6 +55,7 @@ def round_json(result: "RoundResult") -> dict[str, Any]:
     return {
         "round": result.round,
         "accepted": result.accepted,
+        "left_out": result.commit.counts.left_out,
         "rejected": result.rejected,
         "metrics": result.metrics,
         "seconds": result.commit.seconds,
@@ -196,7 +198,7 @@ def history_rows(status: "Status") -> Iterator[Sequence[object]]:
         metrics.setdefault(each.round, {}).update(named)
         evaluated.update(named)
     names += by_interest(evaluated)
-    counts = ("accepted", "rejected", "excluded")
+    counts = ("accepted", "rejected", "excluded", *_krum_counts(status))
     facts = ("seconds", "moved", "committed_at")
     columns = (*counts, "late", *facts)
     yield ("round", *columns, *names)
@@ -213,16 +215,22 @@ def history_rows(status: "Status") -> Iterator[Sequence[object]]:
         )
 
 
+def _krum_counts(status: "Status") -> list[str]:
+    return ["left_out"] if any(each.commit.counts.left_out for each in status.rounds) else []
+
+
 def _shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def _round_lines(status: "Status") -> list[str]:
     names = main_metrics((each.metrics for each in status.rounds), _METRICS_SHOWN)
+    for_krum = _krum_counts(status)
     rows = [
         (
             each.round,
             each.accepted,
+            *(getattr(each.commit.counts, count) for count in for_krum),
             each.commit.counts.rejected,
             "-" if status.late[each.round] is None else status.late[each.round],
             f"{each.commit.seconds or 0:.2f} s",
@@ -231,7 +239,8 @@ def _round_lines(status: "Status") -> list[str]:
         )
         for each in status.rounds
     ]
-    heading = ("round", "accepted", "rejected", "late", "time", "moved", *names.values())
+    counts = ("accepted", *(count.replace("_", " ") for count in for_krum), "rejected", "late")
+    heading = ("round", *counts, "time", "moved", *names.values())
     lines = table([heading, *rows])
     if any(r.rejected is not None and status.late[r.round] is None for r in status.rounds):
         lines.append("Not every round was searched for late uploads. For one, add --round N.")

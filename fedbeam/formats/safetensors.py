@@ -56,6 +56,11 @@ class Span(NamedTuple):
     offset: int
     dtype: str
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.count * DTYPES[self.dtype].itemsize
+
 
 class _Layout:
     """Where a file's tensors lie, counted from the end of its header."""

@@ -1,5 +1,6 @@
 """An upload's tensors, whatever format the upload has."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Protocol
@@ -36,8 +37,11 @@ class UploadReader:
     """
 
     def __init__(self, tensors: int = 0, limit: int = NO_LIMIT) -> None:
-        self._limit = limit
-        self._checkpoints, self._safetensors = CheckpointReader(tensors), SafetensorsReader(tensors)
+        self._tensors, self._limit, self._checkpoints = tensors, limit, CheckpointReader(tensors)
+
+    @functools.cached_property
+    def _safetensors(self) -> SafetensorsReader:
+        return SafetensorsReader(self._tensors)
 
     def open(self, stored: Buffer | DataError) -> Update:
         """Returns an upload's update. Any gzip comes off, and then the content picks the format.
@@ -53,7 +57,7 @@ class UploadReader:
         content = gunzip(stored, self._limit) if is_gzipped else stored
         update: Update
         try:
-            if is_safetensors(content) and content[-len(table.MAGIC) :] != table.MAGIC:
+            if content[-len(table.MAGIC) :] != table.MAGIC and is_safetensors(content):
                 update = self._safetensors.open(content, checksum=not is_gzipped)
             else:
                 update = self._checkpoints.open(content, self._limit)

@@ -38,6 +38,7 @@ class Topic:
 _MOVED = Topic(_ROUNDS, "How far the model moved", "L2 distance from the round before")
 _PARTICIPATION = Topic(_ROUNDS, "Participation", "accepted uploads")
 _REJECTIONS = Topic(_ROUNDS, "Rejections", "uploads that were not counted")
+_LEFT_OUT = Topic(_ROUNDS, "Left out by Krum", "accepted uploads that were far from the others")
 _THROUGHPUT = Topic(_ROUNDS, "Throughput", "uploads a second")
 _TIME = Topic(_ROUNDS, "Time", "seconds from listing to commit")
 
@@ -194,6 +195,8 @@ def _round_values(result: RoundResult) -> Iterator[tuple[Topic, str, float | Non
     yield _PARTICIPATION, "", counts.accepted
     yield _REJECTIONS, "rejected", counts.rejected
     yield _REJECTIONS, "excluded", counts.excluded
+    if (own := result.commit.config.settings.model) and own.aggregate == "krum":
+        yield _LEFT_OUT, "", counts.left_out
     yield _THROUGHPUT, "", (counts.accepted + counts.rejected) / seconds if seconds else None
     yield _TIME, "", seconds
 

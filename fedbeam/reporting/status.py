@@ -131,7 +131,7 @@ class Upload:
     """What became of one upload."""
 
     client: str
-    verdict: Literal["accepted", "rejected", "excluded", "duplicate", "late", "waiting"]
+    verdict: Literal["accepted", "left out", "rejected", "excluded", "duplicate", "late", "waiting"]
     bytes: int | None = None
     reason: str | None = None
 
@@ -180,10 +180,14 @@ def _find_late(run: Run, commit: Commit) -> list[str] | None:
 
 
 def _list_verdicts(run: Run, commit: Commit) -> Iterator[Upload]:
+    left_out = set(run.record(commit).left_out if commit.counts.left_out else ())
     for listing, verdicts in read_shards(run, commit):
         for path, size in zip(listing.uploads, verdicts.sizes, strict=True):
-            reason = verdicts.reasons.get(path)
-            yield Upload(client_name(path), "rejected" if reason else "accepted", size, reason)
+            client, reason = client_name(path), verdicts.reasons.get(path)
+            if client in left_out:
+                yield Upload(client, "left out", size, "Krum found it far from the others")
+            else:
+                yield Upload(client, "rejected" if reason else "accepted", size, reason)
         yield from (Upload(client_name(path), "excluded") for path in listing.excluded)
         for path in listing.duplicates:
             yield Upload(client_name(path), "duplicate", reason=f"{path} is its second file")

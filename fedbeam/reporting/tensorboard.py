@@ -62,6 +62,7 @@ class EventFiles:
             **read_metrics(self._run, commit),
             "fedbeam/accepted": commit.counts.accepted,
             "fedbeam/rejected": commit.counts.rejected,
+            "fedbeam/left_out": commit.counts.left_out or None,
             "fedbeam/seconds": commit.seconds,
             "fedbeam/moved": commit.moved,
         }

@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from fedbeam import errors
 from fedbeam.compression import Buffer
 from fedbeam.errors import FedbeamError, NotReadyError
+from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.records import (
@@ -23,7 +25,7 @@ from fedbeam.runs.records import (
     Verdicts,
 )
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import cut_into_shards
+from fedbeam.runs.uploads import FileList, cut_into_shards
 from fedbeam.storage import Folder, Listing
 
 _FAILURE = "failure.json"
@@ -144,6 +146,9 @@ class Attempt:
     def uploads(self) -> Folder:
         return self.run.resolve(self.source)
 
+    def derive_seed(self, label: str) -> Seed:
+        return Seed(self.run.read(self.seed)).derive(label)
+
     def count_folded_shards(self) -> int:
         names = self.workspace.list("verdicts")
         return len({name.partition("-")[0] for name in names if name.endswith(".json")})
@@ -226,3 +231,84 @@ class Partial:
     def read_verdicts(self) -> Verdicts:
         workspace, path = self.shard.attempt.workspace, self.verdicts.path
         return records.load(workspace.read(path), Verdicts, workspace.locate(path))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShardUploads(FileList):
+    """The uploads of one shard, as the `Uploads` that its fold reads."""
+
+    attempt: Attempt
+
+    @property
+    def in_round(self) -> int:
+        return self.attempt.counts.listed - self.attempt.counts.excluded
+
+    @property
+    def least_read(self) -> int:
+        return max(self.folder.least_read, self.attempt.workspace.least_read)
+
+    def keep(self, content: Buffer) -> str:
+        name = f"partials/kept/{records.new_id()}"
+        self.attempt.workspace.write(name, content, durable=False)
+        return name
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FoldedRound(FileList):
+    """A round's partials, as the `Folded` that its passes and its merge work from."""
+
+    attempt: Attempt
+    count: int
+    shards: list[tuple[StoredFile, str]]
+    """Each partial's listing, and the path of its verdicts."""
+
+    @classmethod
+    def of(cls, partials: Sequence[Partial]) -> "FoldedRound":
+        attempt, used = partials[0].shard.attempt, [each for each in partials if each.accepted]
+        return cls(
+            attempt.workspace,
+            {each.path: each.size for each in used},
+            attempt=attempt,
+            count=sum(each.accepted for each in used),
+            shards=[(each.shard.listing, each.verdicts.path) for each in used],
+        )
+
+    @functools.cached_property
+    def id(self) -> str:
+        return records.sha256(records.dump(list(self.files)))[:16]
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """Those of the accepted uploads, in order."""
+        found: list[str] = []
+        for listing, path in self.shards:
+            verdicts = records.load(self.load(path), Verdicts, self.folder.locate(path))
+            found += verdicts.accepted(self.attempt.run.read_record(listing, ShardListing))
+        return found
+
+    def seed(self, label: str) -> Seed:
+        return self.attempt.derive_seed(label)
+
+    def once(self, name: str, compute: Callable[[], Buffer]) -> str:
+        path = f"partials/{self.id}/{name}"
+        if path not in self._stored:
+            if not self.folder.exists(path):
+                self.folder.write(path, compute(), durable=False)
+            self._stored.add(path)
+        return path
+
+    def load(self, name: str) -> bytes:
+        return self.folder.read(name)
+
+    def read(self, ranges: Sequence[tuple[int | str, int, int]]) -> Iterator[Buffer]:
+        uploads = self.attempt.uploads.read_ranges(
+            (self.paths[file], at, size) for file, at, size in ranges if isinstance(file, int)
+        )
+        own = self.folder.read_ranges(
+            (file, at, size) for file, at, size in ranges if isinstance(file, str)
+        )
+        return (next(uploads if isinstance(file, int) else own) for file, _, _ in ranges)
+
+    @functools.cached_property
+    def _stored(self) -> set[str]:
+        return set()

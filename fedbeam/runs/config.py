@@ -4,8 +4,16 @@ import dataclasses
 from typing import Any
 
 OPTIMIZERS = ("sgd", "adam", "yogi", "adagrad")
+AGGREGATES = ("mean", "median", "trimmed-mean", "krum")
 FEATURES = frozenset(
-    {"plan-v1", "plan-v2", "size-checks", "model", *(f"optimizer-{name}" for name in OPTIMIZERS)}
+    {
+        "plan-v1",
+        "plan-v2",
+        "size-checks",
+        "model",
+        *(f"optimizer-{name}" for name in OPTIMIZERS),
+        *(f"aggregate-{name}" for name in AGGREGATES),
+    }
 )
 """What this release can do. It refuses a run or a commit that requires anything else."""
 
@@ -30,7 +38,14 @@ class ModelSettings:
     buffers: tuple[str, ...] = BUFFERS
     unweighted: bool = False
     clip: float | None = None
+    aggregate: str = "mean"
+    tolerate: float = 0.2
     client_config: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether a client counts by its examples, which a liar would inflate."""
+        return self.aggregate == "mean" and not self.unweighted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +88,8 @@ class RoundConfig:
         own, name = self.settings.model, self.task.sha256[:12]
         if own is None:
             return f"Plan {name}: {self.settings.phase}, {self.task.path} path"
-        parts = [f"{'unweighted' if own.unweighted else 'weighted'} mean"]
+        rules = {"mean": f"{'' if own.is_weighted else 'un'}weighted mean", "median": "median"}
+        parts = [rules.get(own.aggregate, f"{own.aggregate} tolerating {100 * own.tolerate:g}%")]
         parts += [f"clipped to {own.clip:g}"] if own.clip else []
         return (
             f"Model {name}: {', '.join(parts)}, {own.optimizer} at the rate {own.learning_rate:g}"
@@ -82,6 +98,11 @@ class RoundConfig:
     @property
     def features(self) -> list[str]:
         """What a release must have to run a round under this config."""
-        if self.settings.model:
-            return ["model", f"optimizer-{self.settings.model.optimizer}", "size-checks"]
+        if own := self.settings.model:
+            return [
+                "model",
+                f"optimizer-{own.optimizer}",
+                f"aggregate-{own.aggregate}",
+                "size-checks",
+            ]
         return [f"plan-{self.settings.phase}", "size-checks"]

@@ -78,6 +78,8 @@ class Counts:
     excluded: int = 0
     shards: int = 0
     bytes_read: int = 0
+    left_out: int = 0
+    """How many of the accepted Krum did not use."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +143,8 @@ class RoundRecord:
     verdicts: list[StoredFile]
     rejected: dict[str, str]
     """Client name to reason."""
+    left_out: list[str] = dataclasses.field(default_factory=list)
+    """The accepted clients whom Krum did not use."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedbeam.compression import Buffer
+from fedbeam.engine.aggregators.robust import MAX_KRUM_CLIENTS
 from fedbeam.engine.plans import Plan
 from fedbeam.engine.server_step import ServerStep
 from fedbeam.errors import PlanError, UsageError
@@ -16,6 +17,7 @@ from fedbeam.formats.weights import Weights
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import commits, paths, records
 from fedbeam.runs.config import (
+    AGGREGATES,
     BUFFERS,
     OPTIMIZERS,
     OUTLIER_FACTOR,
@@ -41,6 +43,7 @@ _RANGES = {
     **dict.fromkeys(["min_clients", "shard_size", "max_upload_bytes"], _COUNT),
     **dict.fromkeys(["learning_rate", "tau", "clip"], _ABOVE_ZERO),
     **dict.fromkeys(["momentum", "beta1", "beta2"], _SHARE),
+    "tolerate": (lambda x: 0 <= x < 0.5, "a share from 0 to below 0.5, such as 0.2"),
     "outlier_factor": (lambda x: x == 0 or 1 < x < math.inf, "a number above 1, or 0 for none"),
 }
 _UNUSED_BY = {"sgd": ("beta1", "beta2", "tau"), "adagrad": ("momentum", "beta2")}
@@ -66,6 +69,8 @@ def init_run(
     buffers: Sequence[str] | None = None,
     unweighted: bool = False,
     clip: float | None = None,
+    aggregate: str | None = None,
+    tolerate: float | None = None,
     client_config: Mapping[str, Any] | None = None,
     shard_size: int | None = None,
     max_upload_bytes: int | None = None,
@@ -110,6 +115,11 @@ def init_run(
     folder = run_folder(run, storage_options)
     if plan is None:
         own = _model_settings({name: given[name] for name in for_models if name in given})
+        if own.aggregate == "krum" and settings.min_clients > MAX_KRUM_CLIENTS:
+            raise UsageError(
+                f"Krum takes at most {MAX_KRUM_CLIENTS:,} uploads in a round. Lower --min-clients, "
+                "or use the median or the trimmed mean."
+            )
         start = _start_model(model, dataclasses.replace(settings, model=own), storage_options)
     else:
         opened = read_plan(plan, phase, storage_options)
@@ -125,6 +135,11 @@ def _model_settings(given: dict[str, Any]) -> ModelSettings:
     if optimizer not in OPTIMIZERS:
         raise UsageError(f"There is no optimizer {optimizer}. Give one of {', '.join(OPTIMIZERS)}.")
     _refuse(given, _UNUSED_BY.get(optimizer, ["momentum"]), f"the optimizer {optimizer}")
+    rule = given["aggregate"] = str(given.get("aggregate", "mean")).lower().replace("_", "-")
+    if rule not in AGGREGATES:
+        raise UsageError(f"There is no aggregate {rule}. Give one of {', '.join(AGGREGATES)}.")
+    if rule == "mean":
+        _refuse(given, ["tolerate"], "the mean, which tolerates no liar")
     given.setdefault("learning_rate", 1.0 if optimizer == "sgd" else 0.01)
     given.setdefault("beta1", 0.0 if optimizer == "adagrad" else 0.9)
     buffers = given.get("buffers", BUFFERS)

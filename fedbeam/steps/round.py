@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedbeam.compression import Buffer
-from fedbeam.engine.aggregators import Aggregate, RetryShard
+from fedbeam.engine.aggregators import Aggregate, RetryShard, UploadsChanged
 from fedbeam.engine.server_step import State
 from fedbeam.engine.sizes import find_outliers
 from fedbeam.errors import (
@@ -24,12 +24,11 @@ from fedbeam.errors import (
     NotReadyError,
     SumOverflowError,
 )
-from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import commits, lineage, paths, records
-from fedbeam.runs.attempts import Attempt, Partial, Shard
+from fedbeam.runs.attempts import Attempt, FoldedRound, Partial, Shard, ShardUploads
 from fedbeam.runs.history import encode_metrics
 from fedbeam.runs.records import Commit, RoundRecord, StoredFile, Verdicts
-from fedbeam.runs.uploads import FileList, client_name
+from fedbeam.runs.uploads import client_name
 from fedbeam.steps import overflow
 from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
 
@@ -42,6 +41,8 @@ class RoundOutputs:
     partials: list[Partial]
     """Those that were merged: after an overflow, not all the ones that were given."""
     moved: float | None
+    left_out: list[str]
+    """The accepted clients whose updates the aggregator chose not to use."""
 
 
 def fold_shard(shard: Shard, earlier: Verdicts | None = None) -> Partial:
@@ -71,14 +72,16 @@ def _fold(
     shard: Shard, earlier: Verdicts | None, reasons: dict[str, str], careful: bool
 ) -> Partial:
     attempt, listing, is_replay = shard.attempt, shard.read_listing(), bool(shard.committed)
-    task, seed = _task(attempt), _seed(attempt, f"shard {shard.position}")
+    task, seed = _task(attempt), attempt.derive_seed(f"shard {shard.position}")
     files = {path: size for path, size in listing.uploads.items() if path not in reasons}
     counted = earlier.accepted(listing) if earlier and not is_replay else {}
     lengths = dict(zip(listing.uploads, earlier.sizes, strict=True) if earlier else listing.uploads)
     validator, checksums, sizes, rejected = task.validator(careful), {}, [], {}
 
     with task.aggregator.fold(seed, careful) as fold, np.errstate(all="ignore"):
-        uploads = fold.read(FileList(attempt.uploads, files, task.upload_limit))
+        uploads = fold.read(
+            ShardUploads(attempt.uploads, files, task.upload_limit, attempt=attempt)
+        )
         for path, upload in zip(files, uploads, strict=True):
             lengths[path] = None if isinstance(upload, DataError) else len(upload)
             try:
@@ -132,8 +135,7 @@ def merge(task: Task, partials: Sequence[Partial]) -> Aggregate:
     overflowed = {name for partial in partials for name in partial.overflowed}
     if overflowed:
         raise SumOverflowError("A sum overflows.", tuple(overflowed))
-    files = {partial.path: partial.size for partial in partials if partial.accepted}
-    return task.aggregator.merge(FileList(attempt.workspace, dict(files)), count)
+    return task.aggregator.merge(FoldedRound.of(partials), count)
 
 
 def apply(partials: Sequence[Partial]) -> RoundOutputs:
@@ -145,14 +147,19 @@ def apply(partials: Sequence[Partial]) -> RoundOutputs:
     task = _task(attempt)
     try:
         aggregate = merge(task, partials)
-        step = task.server_step.apply(_state(attempt), aggregate, _seed(attempt, "server"))
+        step = task.server_step.apply(_state(attempt), aggregate, attempt.derive_seed("server"))
     except SumOverflowError as error:
         blamed = overflow.find_overflowing(task, partials, error.totals)
         return apply([refold(*each) for each in _by_partial(partials, blamed)])
+    except UploadsChanged as changed:
+        blamed = dict.fromkeys(changed.places, overflow.CHANGED)
+        return apply([refold(*each) for each in _by_partial(partials, blamed)])
+    accepted = FoldedRound.of(partials).paths if aggregate.left_out else []
+    left_out = [client_name(accepted[place]) for place in aggregate.left_out]
     del aggregate  # It may be gigabytes.
-    state = task.server_step.prepare(step.savepoint, _seed(attempt, "prepare"))
+    state = task.server_step.prepare(step.savepoint, attempt.derive_seed("prepare"))
     files = {**state_files(state), paths.METRICS: encode_metrics(step.metrics)}
-    return RoundOutputs(files, list(partials), step.moved)
+    return RoundOutputs(files, list(partials), step.moved, left_out)
 
 
 def commit(attempt: Attempt, partials: Sequence[Partial]) -> Commit:
@@ -183,7 +190,9 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
     run, partials, execution = attempt.run, outputs.partials, records.new_id()
     workspace, rejected = paths.attempt(attempt.round, attempt.id), read_rejected(partials)
     verdicts = [StoredFile(f"{workspace}/{p.verdicts.path}", p.verdicts.sha256) for p in partials]
-    record = records.dump(RoundRecord(attempt.seed, attempt.listings, verdicts, rejected))
+    record = records.dump(
+        RoundRecord(attempt.seed, attempt.listings, verdicts, rejected, outputs.left_out)
+    )
     record_file = StoredFile.of(f"{workspace}/record-{execution}.json", record)
     run.folder.write(record_file.path, record)
     if attempt.source != paths.uploads(attempt.round):
@@ -205,6 +214,7 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
             attempt.counts,
             accepted=sum(partial.accepted for partial in partials),
             rejected=len(rejected),
+            left_out=len(outputs.left_out),
             bytes_read=sum(partial.bytes_read for partial in partials),
         ),
         seconds=round(time.time() - attempt.started, 3),
@@ -227,10 +237,6 @@ def _by_partial(
 
 def _task(attempt: Attempt) -> Task:
     return load_task(attempt.run, attempt.config, attempt.round, attempt.inputs)
-
-
-def _seed(attempt: Attempt, label: str) -> Seed:
-    return Seed(attempt.run.read(attempt.seed)).derive(label)
 
 
 def _state(attempt: Attempt) -> State:

@@ -13,12 +13,14 @@ import numpy as np
 import fedbeam
 from fedbeam.checkpoints.tensors import model_norm, sum_of_squares
 from fedbeam.compression import Buffer
-from fedbeam.engine.aggregators import Aggregator
+from fedbeam.engine.aggregators import Aggregator, Pass
 from fedbeam.engine.aggregators.graph import GraphAggregator
 from fedbeam.engine.aggregators.mean import MeanAggregator
+from fedbeam.engine.aggregators.robust import RobustAggregator
 from fedbeam.engine.aggregators.sums import SumAggregator
 from fedbeam.engine.models.model import Model, SentModel
 from fedbeam.engine.models.optimizer import Optimizer
+from fedbeam.engine.models.slices import SLICE_BYTES
 from fedbeam.engine.models.validation import EXAMPLES, ModelDeltas, ModelValidator, upload_limit
 from fedbeam.engine.plans import Plan, V1Plan, open_plan
 from fedbeam.engine.plans.base import read_state
@@ -52,6 +54,8 @@ class Task:
     """For the sizes that the validator measures."""
     compares_uploads: bool
     """Whether an upload may be rejected for how it compares with others."""
+    passes: Sequence[Pass] = ()
+    """The aggregator's work between the fold and the merge."""
 
 
 def load_task(run: Run, config: RoundConfig, round: int, inputs: Files | None) -> Task:
@@ -80,6 +84,14 @@ def load_task(run: Run, config: RoundConfig, round: int, inputs: Files | None) -
         return _tasks[key]
 
 
+def count_passes(config: RoundConfig, uploads: int) -> int:
+    """Returns how many of its task's passes are worth sharing among workers in such a round."""
+    own = config.settings.model
+    if own is None or own.aggregate == "mean" or uploads * config.task.update_bytes < SLICE_BYTES:
+        return 0
+    return 3 if own.aggregate == "krum" else 2
+
+
 def load_server_step(run: Run, config: RoundConfig | None = None) -> ServerStep:
     """Returns the server step of a config, by default the open round's."""
     return load_task(run, config or run.config(), 0, None).server_step
@@ -93,19 +105,25 @@ def make_optimizer(model: Model, settings: ModelSettings) -> Optimizer:
 def _model_task(model: Model, settings: Settings, round: int, read: Callable[[str], bytes]) -> Task:
     own, sent = settings.model, SentModel(model, lambda: read(paths.CLIENT_INIT))
     assert own is not None
-    limit, weighted = settings.max_upload_bytes or upload_limit(model), not own.unweighted
+    limit, weighted = settings.max_upload_bytes or upload_limit(model), own.is_weighted
     rules = [count_rule(0, f"its {EXAMPLES}")]
     if settings.outlier_factor:
         norm = functools.cache(lambda: math.sqrt(sum(map(sum_of_squares, sent.vectors()))))
         rules.append(delta_rule(1, settings.outlier_factor, norm))
+    aggregator: Aggregator = MeanAggregator(sent, weighted, own.clip, settings.min_clients)
+    passes = []
+    if own.aggregate != "mean":
+        robust = RobustAggregator(sent, own.aggregate, own.tolerate, own.clip, settings.min_clients)
+        aggregator, passes = robust, robust.passes
     return Task(
         upload_limit=limit,
         validator=lambda _thorough: ModelValidator(sent, round, weighted, own.clip, limit),
-        aggregator=MeanAggregator(sent, weighted, own.clip, settings.min_clients),
+        aggregator=aggregator,
         server_step=make_optimizer(model, own),
         delta_reader=lambda: ModelDeltas(sent),
         size_rules=rules,
         compares_uploads=True,
+        passes=passes,
     )
 
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import fsspec
 
-from fedbeam.compression import Buffer
+from fedbeam.compression import NO_LIMIT, Buffer
 from fedbeam.errors import FedbeamError, MissingFileError, StorageError, UnreadableError
 from fedbeam.storage.readahead import read_ahead
 
@@ -81,6 +81,8 @@ class Folder:
 
     is_local: ClassVar[bool] = False
     attempts: ClassVar[int] = 4
+    least_read: ClassVar[int] = 256 << 10
+    """The fewest bytes that are worth a request."""
 
     def __str__(self) -> str:
         return self.url
@@ -165,6 +167,33 @@ class Folder:
     ) -> Iterator[Content | OpenFile]:
         """Like `read_each`, but local disk yields a file open and unread if its size is wanted."""
         return self.read_each(files, limit)
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[Buffer]:
+        """Yields, for each path, offset and size, as many of those bytes as the file has.
+
+        Each is valid until the next.
+        """
+        sizes = {(number, *each): each[2] for number, each in enumerate(ranges)}
+        pool = concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS)
+        try:
+            for data in read_ahead(
+                sizes, NO_LIMIT, lambda each, _: pool.submit(self._read_range, *each[1:])
+            ):
+                yield data or b""
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @retried
+    def _read_range(self, path: str, offset: int, size: int) -> bytes:
+        try:
+            return (
+                self._fs.cat_file(self._key(path), start=offset, end=offset + size) if size else b""
+            )
+        except Exception:
+            # A store refuses a range that starts past the end.
+            if self._fs.size(self._key(path)) <= offset:
+                return b""
+            raise
 
     @retried
     def write(

@@ -32,6 +32,7 @@ class LocalFolder(Folder):
     """A listing follows no link into these paths, or above them."""
 
     is_local: ClassVar[bool] = True
+    least_read: ClassVar[int] = 4 << 10
 
     @property
     def _fs(self) -> LocalFileSystem:
@@ -69,13 +70,22 @@ class LocalFolder(Folder):
                 return None
             if left_open := bool(wants_open and wants_open(size)):
                 return _LocalFile(self, path, handle, size)
-            content, done = buffer.take(size), 0
-            while done < size and (count := os.preadv(handle, [content[done:]], done)):
-                done += count
-            return content[:done]
+            return _fill(buffer.take(size), handle, 0)
         finally:
             if not left_open:
                 os.close(handle)
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[Buffer]:
+        buffer = _Buffer()
+        return (self._read_at(path, offset, buffer.take(size)) for path, offset, size in ranges)
+
+    @retried
+    def _read_at(self, path: str, offset: int, into: memoryview) -> memoryview:
+        handle = os.open(f"{self.url}/{path}", os.O_RDONLY)
+        try:
+            return _fill(into, handle, offset)
+        finally:
+            os.close(handle)
 
     @retried
     def _read_into(self, path: str, handle: int, parts: Sequence[memoryview], offset: int) -> int:
@@ -201,6 +211,14 @@ class _Buffer:
 
             self._memory = np.empty(size + size // 16, np.uint8).data
         return self._memory[:size]
+
+
+def _fill(memory: memoryview, handle: int, offset: int) -> memoryview:
+    """Returns as much of the memory as the file fills, from `offset` on."""
+    done = 0
+    while done < len(memory) and (count := os.preadv(handle, [memory[done:]], offset + done)):
+        done += count
+    return memory[:done]
 
 
 def _sync_folder(folder: str) -> None:

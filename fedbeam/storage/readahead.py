@@ -9,15 +9,18 @@ READ_AHEAD_BYTES = 64 << 20
 _READ_AHEAD_FILES = 512
 
 _Content = TypeVar("_Content")
+_File = TypeVar("_File")
 
 
 def read_ahead(
-    files: Mapping[str, int | None],
+    files: Mapping[_File, int | None],
     limit: int,
-    start: Callable[[str, int], Future[_Content | None]],
+    start: Callable[[_File, int], Future[_Content | None]],
 ) -> Iterator[_Content | None]:
     """`start(path, most)` begins a read, which comes to `None` if there are over `most` bytes."""
-    reads: collections.deque[tuple[str, int, Future[_Content | None] | None]] = collections.deque()
+    reads: collections.deque[tuple[_File, int, Future[_Content | None] | None]] = (
+        collections.deque()
+    )
     reserved = 0
 
     def finish_oldest() -> _Content | None:

@@ -159,13 +159,15 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def fold_workers(run: Run, shards: int) -> int:
+def fold_workers(run: Run, shards: int, passes: int = 0) -> int:
     """Returns how many threads should fold this run's shards on one machine."""
     config = run.config()
     size = config.task.update_bytes
-    if size < _THREADED_UPDATE_BYTES:
+    if size < _THREADED_UPDATE_BYTES and not passes:
         return 1 if run.folder.is_local else max(min(shards, _WAITING_THREADS), 1)
-    fitting = max(2, _WORKERS_BYTES // (4 * size))
+    fitting = max(2, _WORKERS_BYTES // (4 * max(size, 1)))
+    if passes:  # They have work for every core, however few the shards.
+        return min(cores(), fitting)
     if config.settings.model:  # A thread holds two models, and the round keeps to about four.
         fitting = (3 * size + _SPARE_BYTES) // (2 * size)
     return max(min(cores(), shards, fitting), 1)

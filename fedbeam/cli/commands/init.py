@@ -11,7 +11,7 @@ from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import say, table
 from fedbeam.cli.views import file_rows
 from fedbeam.errors import UsageError
-from fedbeam.runs.config import BUFFERS, OPTIMIZERS, OUTLIER_FACTOR
+from fedbeam.runs.config import AGGREGATES, BUFFERS, OPTIMIZERS, OUTLIER_FACTOR
 
 EXAMPLE = (
     "fedbeam init runs/mine --model model.safetensors --min-clients 10\n"
@@ -59,7 +59,14 @@ def _add_model_arguments(group: Any) -> None:
     group.add_argument(
         "--optimizer", type=str.lower, choices=OPTIMIZERS, help="the server's (default: sgd)"
     )
+    group.add_argument(
+        "--aggregate",
+        type=lambda text: text.lower().replace("_", "-"),
+        choices=AGGREGATES,
+        help="how the deltas become one; all but the mean withstand liars (default: mean)",
+    )
     for flag, meaning in {
+        "--tolerate": "the share of liars that trimmed-mean and krum withstand (default: 0.2)",
         "--learning-rate": "the server's (default: 1 for sgd, and otherwise 0.01)",
         "--momentum": "for sgd (default: 0)",
         "--beta1": "how slowly the mean of the deltas is forgotten (default: 0.9; 0 for adagrad)",
@@ -106,7 +113,7 @@ def factor(text: str) -> float:
 
 
 def _client_config(entries: list[str]) -> dict[str, Any]:
-    config = {}
+    config: dict[str, Any] = {}
     for entry in entries:
         key, equals, text = entry.partition("=")
         if entry.lstrip().startswith("{") and isinstance(found := _value(entry), dict):

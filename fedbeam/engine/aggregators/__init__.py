@@ -1,7 +1,7 @@
 """The `Aggregator` seam: how the updates of a round become one aggregate."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -16,11 +16,64 @@ from fedbeam.privacy.seeds import Seed
 class Files(Protocol):
     """Files in storage, which are read anew each time they are iterated."""
 
+    @property
+    def files(self) -> Mapping[str, int | None]:
+        """Their names, each with its size as stored if that is known."""
+
     def __iter__(self) -> Iterator[Buffer | DataError]:
         """Yields each file's content, valid until the next, or the reason why it has none."""
 
     def open(self, wanted: Callable[[int], bool]) -> Iterator[Any]:
         """Yields the same, but leaves open and unread each local file whose size is wanted."""
+
+
+class Uploads(Files, Protocol):
+    """The uploads of one shard."""
+
+    @property
+    def in_round(self) -> int:
+        """How many all the round's shards have."""
+
+    @property
+    def least_read(self) -> int:
+        """The fewest bytes that are worth a request to the round's storage."""
+
+    def keep(self, content: Buffer) -> str:
+        """Stores a private file for as long as the partials, and returns its name."""
+
+
+Range = tuple[int | str, int, int]
+"""A file, an offset and a size. A number is the place of an upload among the accepted ones."""
+
+
+class Folded(Files, Protocol):
+    """A round's partials in order, with what a pass or a merge needs beside them."""
+
+    @property
+    def id(self) -> str:
+        """Differs for other partials."""
+
+    @property
+    def count(self) -> int:
+        """How many uploads were accepted."""
+
+    def seed(self, label: str) -> Seed: ...
+
+    def once(self, name: str, compute: Callable[[], Buffer]) -> str:
+        """Returns the file that holds a result, after computing it unless some worker has."""
+
+    def load(self, name: str) -> bytes:
+        """Returns a partial, a kept file or a result."""
+
+    def read(self, ranges: Sequence[Range]) -> Iterator[Buffer]:
+        """Yields the bytes of each range, valid until the next."""
+
+
+Pass = Callable[[Folded], Sequence[Callable[[], object]]]
+"""Returns pieces of work that can run side by side, before the merge or within it.
+
+Each stores its result through `Folded.once`, and whoever needs that result calls the piece again.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +87,8 @@ class Aggregate:
     """The partials in order, for a server step that merges them itself."""
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The clients' own, for a server step that computes none."""
+    left_out: Sequence[int] = ()
+    """The places of the accepted uploads that the rule chose not to use."""
 
 
 class RetryShard(Exception):
@@ -43,10 +98,17 @@ class RetryShard(Exception):
     """
 
 
+class UploadsChanged(Exception):
+    """The accepted uploads at these places were read again, and differ."""
+
+    def __init__(self, places: Sequence[int]) -> None:
+        self.places = places
+
+
 class Fold(Protocol):
     """The fold of one shard, while it is under way."""
 
-    def read(self, uploads: Files) -> Iterable[Any]:
+    def read(self, uploads: Uploads) -> Iterable[Any]:
         """Returns the uploads in order, as a `Validator` takes them."""
 
     def add(self, update: Update) -> None:
@@ -62,7 +124,7 @@ class Aggregator(Protocol):
     def fold(self, seed: Seed, careful: bool) -> AbstractContextManager[Fold]:
         """Starts a fold. One that is not `careful` may take shortcuts, and raise RetryShard."""
 
-    def merge(self, partials: Files, count: int) -> Aggregate:
+    def merge(self, partials: Folded, count: int) -> Aggregate:
         """Returns the aggregate of `count` updates, or raises SumOverflowError."""
 
     def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:

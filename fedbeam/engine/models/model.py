@@ -36,6 +36,11 @@ class Vector:
     def size(self) -> int:
         return sum(spec.size or 0 for spec in self.specs)
 
+    def read(self, file: SafetensorsFile) -> np.ndarray:
+        """Returns the vector's values in a file: a view, if they lie together in its dtype."""
+        parts = [file.read(span).astype(self.dtype, copy=False) for span in file.spans(self.names)]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, self.dtype), *parts])
+
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """Returns each tensor's part of the vector, still flat."""
         ends = itertools.accumulate(spec.size or 0 for spec in self.specs)
@@ -107,7 +112,7 @@ class SentModel:
         with self._lock:
             if self._vectors is None:
                 file = safetensors.decode(self._read())
-                self._vectors = [_read_vector(file, vector) for vector in self.model.vectors]
+                self._vectors = [vector.read(file) for vector in self.model.vectors]
             return self._vectors
 
     def release(self) -> None:
@@ -152,10 +157,3 @@ def subtract(values: np.ndarray, sent: np.ndarray, out: np.ndarray) -> None:
         out[...] = values
         values = out
     np.subtract(values, sent, out)
-
-
-def _read_vector(file: SafetensorsFile, vector: Vector) -> np.ndarray:
-    parts = [file.read(span) for span in file.spans(vector.names)]
-    if len(parts) == 1:
-        return parts[0].astype(vector.dtype, copy=False)
-    return np.concatenate([np.zeros(0, vector.dtype), *(p.astype(vector.dtype) for p in parts)])
