@@ -61,6 +61,7 @@ class Launcher:
                 ) from None
 
     @property
+    @own_settings()
     def local_threads(self) -> int:
         """How many steps of a job may run at once in this very process; 0 if they run in others."""
         direct = self._options.view_as(DirectOptions)
