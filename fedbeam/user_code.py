@@ -2,12 +2,16 @@
 
 import contextlib
 import inspect
+import io
+import marshal
 import sysconfig
 import textwrap
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from fedbeam.errors import FedbeamError, UsageError
 
@@ -44,6 +48,13 @@ def pickle_function(function: Callable, with_its_module: bool = False) -> bytes:
     """
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            # cloudpickle would drop the file's name, and with it the lines of a traceback.
+            if isinstance(value, types.CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
     module = inspect.getmodule(getattr(function, "func", function))
     is_own = not getattr(module, "__file__", "<").startswith(_LIBRARIES)
     with contextlib.ExitStack() as stack:
@@ -56,7 +67,8 @@ def pickle_function(function: Callable, with_its_module: bool = False) -> bytes:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return cloudpickle.dumps(function)
+            Pickler(pickled := io.BytesIO()).dump(function)
+            return pickled.getvalue()
         except Exception as error:  # Any object's own code may refuse.
             raise UsageError(
                 f"The function cannot be sent to other processes: {summarize_error(error)}. Make "

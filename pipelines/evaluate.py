@@ -30,6 +30,9 @@ from fedbeam.user_code import pickle_function
 _LOG = logging.getLogger(__name__)
 _INITIAL = "initial.ckpt"
 
+Evaluate = Callable[[Weights], Mapping[str, Any]]
+"""Takes what `load_weights` gives, and returns metrics."""
+
 
 def evaluate(
     run: Location,
@@ -38,7 +41,7 @@ def evaluate(
     rounds: Rounds = None,
     options: BeamOptions = None,
     *,
-    function: Callable[[Weights], Mapping[str, Any]] | None = None,
+    function: Evaluate | None = None,
     checkpoint: Source | None = None,
     clients: int | None = None,
     seed: int = 0,
@@ -110,6 +113,13 @@ def evaluate(
     return [evaluations.read_evaluation(opened, number, evaluator.name) for number in numbers]
 
 
+def check_evaluation_plan(run: Run, plan: Source, data: Location, options: StorageOptions) -> None:
+    """Raises unless the plan fits the run's model, and the folder has clients."""
+    initial = _read_initial(plan, None, options)
+    evaluation_state(read_plan(plan, None, options), initial, run, run.last_round())
+    find_population(run.open_beside(data), ())
+
+
 def _evaluate_function(
     run: Run,
     rounds: list[int],
@@ -119,7 +129,7 @@ def _evaluate_function(
     progress: Progress | None,
 ) -> list[Evaluation]:
     own_name = re.sub("[^A-Za-z0-9_]", "", getattr(function, "__name__", "")).strip("_")[:80]
-    name = name or own_name or "evaluate"
+    name = name or (own_name if own_name not in ("", "lambda") else "evaluate")
     if launcher.is_direct:  # Here, where the function's model and data are loaded already.
         for done, round in enumerate(rounds, 1):
             evaluate_by_function(round, run, function, name)

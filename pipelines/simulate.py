@@ -17,6 +17,8 @@ from fedbeam.clients.simulation import (
 )
 from fedbeam.clients.workers import start_workers
 from fedbeam.errors import NotReadyError, RoundError, UsageError
+from fedbeam.pipelines.evaluate import Evaluate
+from fedbeam.pipelines.evaluation_loop import EvaluationLoop, OnEvaluation
 from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher, cores
 from fedbeam.pipelines.runners.options import BeamOptions
@@ -25,6 +27,7 @@ from fedbeam.runs import commits, paths, records
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, list_uploads
+from fedbeam.steps.check import Source
 from fedbeam.storage import Folder, Location, StorageOptions
 from fedbeam.transforms.simulate import SimulateClients
 
@@ -50,8 +53,13 @@ def simulate(
     train: Train | None = None,
     population: int | Iterable[str] | None = None,
     seed: int = 0,
+    evaluate: Evaluate | None = None,
+    evaluate_plan: Source | None = None,
+    evaluate_data: Location | None = None,
+    evaluate_every: int | None = None,
     storage_options: StorageOptions = None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
+    on_evaluation: OnEvaluation = lambda evaluation: None,
     on_setback: Callable[[str], None] = _LOG.warning,
     progress: Progress | None = None,
 ) -> list[RoundResult]:
@@ -67,8 +75,11 @@ def simulate(
             and returns the new weights, the number of examples and a dict of metrics.
         population: For a model, the clients' names or their number; by default `clients`.
         seed: Decides who is sampled, and each client's `config["seed"]`.
+        evaluate, evaluate_plan, evaluate_data, evaluate_every, on_evaluation: As in `watch`, but
+            each evaluation ends before the next round begins.
         on_round: Gets each round's result.
-        on_setback: Is told of each client that fails, and so is left out of its round.
+        on_setback: Is told of each evaluation that fails, and of each client that fails and so is
+            left out of its round.
         progress: Gets the number of clients that are done, and their total.
 
     Returns:
@@ -76,13 +87,21 @@ def simulate(
 
     Raises:
         UsageError: There are too few clients, or `clients` is below the run's `min_clients`.
-        RoundError: Too many of a round's clients failed.
+        RoundError: Too many of a round's clients failed or were rejected. Its uploads are deleted,
+            so that the next call trains them all again.
     """
     launcher = Launcher(options)
     opened = Run.open(run, storage_options)
     launcher.require_runnable(opened.folder)
     if (data is None) == (train is None) or (data is not None and population is not None):
         raise UsageError("Give --train and --population for a model, or --data for a plan.")
+    if train is not None and not callable(train):
+        raise UsageError(
+            f"--train names a {type(train).__name__}. Give a function of the weights and a config, "
+            "such as the `fit` of a Flower client."
+        )
+    if train is not None and population is None and clients is None:
+        raise UsageError("Say how many clients there are, with --population or --clients.")
     if data is not None:
         folder = opened.open_beside(data)
         launcher.require_runnable(folder)
@@ -92,6 +111,8 @@ def simulate(
         source = records.sha256(records.dump([client.name for client in everyone.clients]))
     clients = len(everyone.clients) if clients is None else clients
     _check_counts(opened, everyone, clients, rounds)
+    evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
+    loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_setback)
 
     results = []
     with contextlib.ExitStack() as stack:
@@ -99,17 +120,18 @@ def simulate(
         if train is None:
             simulator = PlanSimulator(folder)
         else:
-            config, count = opened.client_config(), min(launcher.local_threads, clients)
-            simulator = FunctionSimulator(
-                stack.enter_context(start_workers(train, count)), config, seed
-            )
+            opened.client_config()  # A plan's run has none, and says so.
+            workers = start_workers(train, min(launcher.local_threads, clients))
+            simulator = FunctionSimulator(stack.enter_context(workers), seed)
         for number in _rounds_to_run(opened, rounds, f"{rounds} {clients} {seed} {source}"):
             sample = everyone.sample(clients, seed, number)
             failures = _run_clients(opened, number, simulator, sample, launcher, progress)
             for line in _describe(number, failures):
                 on_setback(line)
-            results.append(_finish_round(opened, number, options, failures))
+            uploads = [client.name + simulator.suffix for client in sample]
+            results.append(_finish_round(opened, number, options, uploads, failures))
             on_round(results[-1])
+            loop.after(number)
     opened.folder.delete(paths.PRIVATE, [_GOAL])
     return results
 
@@ -192,13 +214,18 @@ def _run_clients(
 
 
 def _finish_round(
-    run: Run, number: int, options: BeamOptions, failures: Sequence[Failure]
+    run: Run, number: int, options: BeamOptions, uploads: list[str], failures: Sequence[Failure]
 ) -> RoundResult:
     try:
         return run_round(run.folder, number, options=options)
-    except NotReadyError as error:
-        if not failures:
+    except (NotReadyError, RoundError) as error:
+        # Or else they would stand in for what the mended function or data gives.
+        run.uploads(number).delete("", uploads)
+        if isinstance(error, RoundError):
             raise
+        if not failures:
+            cause = str(error).removesuffix(" Run it again when more have arrived.")
+            raise RoundError(f"{cause} Mend that, and simulate again.") from error
         raise RoundError(
             f"Round {number} has fewer good uploads than the run's --min-clients, "
             f"{run.config().settings.min_clients}, as {len(failures):,} of its clients failed "

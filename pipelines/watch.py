@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 
 from fedbeam.errors import JobError, NotReadyError, RoundError, StorageError, UsageError
+from fedbeam.pipelines.evaluate import Evaluate
+from fedbeam.pipelines.evaluation_loop import EvaluationLoop, OnEvaluation
 from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
@@ -13,6 +15,7 @@ from fedbeam.runs import commits
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
+from fedbeam.steps.check import Source
 from fedbeam.steps.tasks import load_server_step
 from fedbeam.storage import Location, StorageOptions
 
@@ -27,8 +30,13 @@ def watch(
     rounds: int | None = None,
     options: BeamOptions = None,
     *,
+    evaluate: Evaluate | None = None,
+    evaluate_plan: Source | None = None,
+    evaluate_data: Location | None = None,
+    evaluate_every: int | None = None,
     storage_options: StorageOptions = None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
+    on_evaluation: OnEvaluation = lambda evaluation: None,
     on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
 ) -> int:
@@ -40,8 +48,13 @@ def watch(
         deadline: The seconds after which a round starts with as few as the run's `min_clients`.
         rounds: How many more rounds to run. By default there is no end.
         options: Beam's options for the rounds.
+        evaluate: A function that takes the weights and returns metrics. It runs on a thread of its
+            own, beside the next rounds, and its results are stored as `fedbeam.evaluate` does.
+        evaluate_plan, evaluate_data: In its place, an evaluation plan and its clients' folder.
+        evaluate_every: Evaluates the rounds whose number is a multiple of this; by default all.
         on_round: Gets each round's result.
-        on_warning: Gets a line about each failed try. By default it is logged.
+        on_evaluation: Gets each evaluation, on that thread.
+        on_warning: Gets a line about each failed try or evaluation. By default it is logged.
         stop: Ends the watch once it is set. A round that is under way is finished first.
 
     Returns:
@@ -50,8 +63,12 @@ def watch(
     Raises:
         UsageError: The goal is below `min_clients`, or the runner cannot reach the run.
     """
-    watcher = Watcher(Run.open(run, storage_options), goal, deadline, options)
-    return watcher.run_rounds(rounds, stop or threading.Event(), on_round, on_warning)
+    opened = Run.open(run, storage_options)
+    watcher = Watcher(opened, goal, deadline, options)
+    evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
+    loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_warning)
+    with loop.in_background(on_round, stop) as on_round:
+        return watcher.run_rounds(rounds, stop or threading.Event(), on_round, on_warning)
 
 
 class Watcher:

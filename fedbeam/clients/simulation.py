@@ -72,6 +72,10 @@ class SimulatedRound:
         file = self.start.get(paths.CLIENT_INIT)
         return self.run.read(file) if file else None
 
+    @functools.cached_property
+    def client_config(self) -> ClientConfig:
+        return self.run.client_config()
+
     def read_slice(self, served_at: str, key: int) -> bytes:
         if (file := self.start.get(paths.slice_name(served_at, key))) is None:
             raise GraphError(f"it asked for slice {key} of {served_at!r}, which is not served")
@@ -99,14 +103,13 @@ class FunctionSimulator:
     """Calls a user's function for each client of a model run."""
 
     function: TrainingFunction
-    config: ClientConfig
     seed: int
     suffix: ClassVar[str] = ".safetensors"
     folders: ClassVar[list[Folder]] = []
 
     def train(self, round: SimulatedRound, client: Client) -> Buffer:
         model, model_id = round.client_init or b"", round.start[paths.CLIENT_INIT].sha256
-        arguments = (self.config, round.round, client.name, self.seed)
+        arguments = (round.client_config, round.round, client.name, self.seed)
         return self.function.make_upload(model, model_id, *arguments)
 
 

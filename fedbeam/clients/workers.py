@@ -10,6 +10,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import json
+import linecache
 import multiprocessing
 import os
 import pickle
@@ -81,7 +82,9 @@ def start_workers(train: Train, count: int) -> Iterator[TrainingFunction]:
         for name, module in list(sys.modules.items())
         if isinstance(module, type(sys))
     }
-    setup = pickle.dumps((sys.argv, modules, pickle_function(train)))
+    # A notebook's cells are in no file, and a traceback should still quote them.
+    cells = {name: e for name, e in list(linecache.cache.items()) if len(e) > 1 and e[1] is None}
+    setup = pickle.dumps((sys.argv, modules, cells, pickle_function(train)))
     workers, name = [_Worker(setup) for _ in range(count)], new_id()
     try:
         _pools[name] = queue.SimpleQueue()
@@ -162,7 +165,8 @@ def work(handle: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when to stop.
     pipe, model = Connection(handle), b""
     with contextlib.suppress(EOFError, OSError):
-        sys.argv, modules, pickled = pickle.loads(pipe.recv_bytes())
+        sys.argv, modules, cells, pickled = pickle.loads(pipe.recv_bytes())
+        linecache.cache.update(cells)
         sys.meta_path.append(_ParentsModules(modules))
         try:
             train = cloudpickle.loads(pickled)

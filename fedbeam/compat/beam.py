@@ -51,6 +51,10 @@ def _change_settings() -> None:
         handler.addFilter(lambda record: not record.name.startswith("apache_beam"))
         root.addHandler(handler)
         _restore.callback(root.removeHandler, handler)
+    # Its default mode does run bundles on several threads, although it warns that it would not.
+    runner = logging.getLogger("apache_beam.runners.portability.fn_api_runner.fn_runner")
+    runner.addFilter(_is_no_warning_about_threads)
+    _restore.callback(runner.removeFilter, _is_no_warning_about_threads)
     for owner, name in (
         (FileSystems, "_pipeline_options"),
         (RuntimeValueProvider, "runtime_options"),
@@ -63,6 +67,10 @@ def _change_settings() -> None:
         _restore.callback(pickler.set_library, pickler.USE_DILL_UNSAFE)
     if sampler.__defaults__ == (200,):
         sampler.__defaults__ = (_SAMPLING_MILLISECONDS,)
+
+
+def _is_no_warning_about_threads(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("If direct_num_workers is not equal to 1")
 
 
 def flag_parser() -> argparse.ArgumentParser:

@@ -10,7 +10,12 @@ import argparse
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.loading import load
-from fedbeam.cli.long_running import add_tensorboard, with_tensorboard
+from fedbeam.cli.long_running import (
+    add_evaluation,
+    add_tensorboard,
+    evaluation_keywords,
+    with_tensorboard,
+)
 from fedbeam.cli.printing import note, progress_bar
 from fedbeam.cli.views import say_round
 
@@ -52,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=int, default=0, metavar="S", help="decides who is sampled (default: 0)"
     )
+    add_evaluation(parser)
     add_tensorboard(parser)
     shared.add_beam_options(parser)
 
@@ -60,6 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     above_the_bar = tqdm.external_write_mode()
+    evaluation = evaluation_keywords(arguments)
+    evaluation["on_evaluation"] = above_the_bar(evaluation["on_evaluation"])
     with progress_bar("Training", "client") as progress:
         fedbeam.simulate(
             arguments.run,
@@ -74,6 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
             on_round=above_the_bar(with_tensorboard(arguments, say_round)),
             on_setback=above_the_bar(lambda text: note(*text.split("\n"))),
             progress=progress,
+            **evaluation,
         )
 
 
