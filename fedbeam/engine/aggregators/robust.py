@@ -16,6 +16,7 @@ import numpy as np
 
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Aggregate, Fold, Folded, Pass, Uploads
+from fedbeam.engine.blas import one_blas_thread
 from fedbeam.engine.models.model import SentModel
 from fedbeam.engine.models.slices import Columns, DeltaMatrix, RowFold
 from fedbeam.errors import NotReadyError, RoundError
@@ -123,8 +124,9 @@ class RobustAggregator:
 
         def compute(first: int) -> Buffer:
             products = np.zeros((count, count))
-            for columns in matrix.slices[first::pieces]:
-                add_products(products, matrix.read(columns))
+            with one_blas_thread(), np.errstate(all="ignore"):
+                for columns in matrix.slices[first::pieces]:
+                    add_products(products, matrix.read(columns))
             return products.reshape(-1).view(np.uint8).data
 
         return [
