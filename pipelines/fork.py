@@ -18,9 +18,9 @@ from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, read_shards, select_rounds
 from fedbeam.runs.records import Commit, Fingerprints, Parent
 from fedbeam.runs.run import Run, run_folder
-from fedbeam.runs.uploads import cut_into_shards
+from fedbeam.runs.uploads import count_clients, cut_into_shards
 from fedbeam.steps.rereading import reread
-from fedbeam.steps.tasks import library_versions, load_server_step, load_task
+from fedbeam.steps.tasks import library_versions, load_server_step, load_task, read_cohort_keys
 from fedbeam.storage import Folder, Listing, Location, StorageOptions
 
 _COPY_BATCH_BYTES = 64 << 20
@@ -95,6 +95,9 @@ def fork(
     if child is None or commits.open_round(child) == round:
         _copy_uploads(parent, commit, kept, folder / paths.uploads(round))
         child = child or create()
+        for path in kept if commit.config.is_masked else ():
+            keys = read_cohort_keys(parent, round, path) or b""
+            child.folder.write(paths.cohort_keys(round, path), keys)
         # With the whole listing, so that the others keep their shards and add up as they did.
         left_out = listing.keys() - kept.keys()
         attempt = Attempt.begin(child, round, paths.uploads(round), listing, left_out=left_out)
@@ -166,11 +169,17 @@ def _choose_uploads(
         accepted |= verdicts.accepted(shard)
     others = {path for shard in cut_into_shards(listing, exclude, None) for path in shard.uploads}
     kept = {path: receipt for path, receipt in accepted.items() if path in others}
-    needed = commit.config.settings.min_clients
-    if len(kept) < needed:
+    count, needed = count_clients(kept), commit.config.settings.min_clients
+    if count < needed:
         raise RunError(
-            f"Without those clients round {commit.round} has {len(kept)} good uploads, and the run "
+            f"Without those clients round {commit.round} has {count} good uploads, and the run "
             f"needs {needed}. Exclude fewer, or fork without --exclude."
+        )
+    removed, fewest = count_clients(accepted) - count, run.config().settings.min_clients
+    if commit.config.is_masked and 0 < removed < fewest:
+        raise RunError(
+            f"Subtracting the fork from round {commit.round} would expose the total of {removed} "
+            f"devices, and the run promises {fewest}. Exclude more cohorts, or fork without any."
         )
     return listing, kept
 

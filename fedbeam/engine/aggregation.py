@@ -98,6 +98,8 @@ class Aggregation:
     """Why the accumulators are not the whole of it, so that shards must run the plan's graph."""
     max_upload_bytes: int | None = None
     meaning: Meaning = Meaning()
+    masked: tuple[str, ...] = ()
+    """The inputs that arrive only as totals, from secure aggregation."""
 
     @property
     def upload_limit(self) -> int:

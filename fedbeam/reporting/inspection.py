@@ -167,7 +167,8 @@ def judge(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:
     reason = None
     try:
         if is_upload:
-            validate(plan_task(plan, Settings(1, plan.phase)).validator(True), data)
+            settings = Settings(1, plan.phase, clear_secure_sums=True)
+            validate(plan_task(plan, settings).validator(True), data)
         else:
             require_specs(open_upload(data).specs, plan.state.values())
     except DataError as error:

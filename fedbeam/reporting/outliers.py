@@ -77,6 +77,11 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
     if round <= Expiry.read(opened).uploads:
         raise RunError(f"The uploads of round {round} of {opened} have expired. Try a later round.")
     commit = opened.commit(round)
+    if commit.config.is_masked:
+        raise RunError(
+            f"Round {round} of {opened} used secure aggregation, which hides each device's update, "
+            "so none can stand out. Leave out --outliers to see its cohorts."
+        )
     inputs = None if Expiry.read(opened).prevents_replay(round) else commit.inputs
     task, folder = load_task(opened, commit.config, round, inputs), opened.resolve(commit.uploads)
     shards = (verdicts.accepted(listing) for listing, verdicts in read_shards(opened, commit))

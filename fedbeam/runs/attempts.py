@@ -25,7 +25,7 @@ from fedbeam.runs.records import (
     Verdicts,
 )
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import FileList, cut_into_shards
+from fedbeam.runs.uploads import FileList, clients_in, cut_into_shards
 from fedbeam.storage import Folder, Listing
 
 _FAILURE = "failure.json"
@@ -83,7 +83,7 @@ class Attempt:
         if source == paths.uploads(round):
             left_out = [*left_out, *inputs.stale]
         shards = cut_into_shards(listing, exclude, config.settings.shard_size, left_out)
-        count = sum(len(shard.uploads) for shard in shards)
+        count = sum(clients_in(path) for shard in shards for path in shard.uploads)
         if count < config.settings.min_clients:
             raise NotReadyError(
                 f"Round {round} has {count} uploads in {run.resolve(source)} and needs "
@@ -95,7 +95,7 @@ class Attempt:
         files |= {f"{path}/listings/{n:04d}.json": records.dump(s) for n, s in enumerate(shards)}
         run.folder.write_all(files)
         seed, *listings = map(StoredFile.of, files, files.values())
-        excluded = sum(len(shard.excluded) for shard in shards)
+        excluded = sum(clients_in(path) for shard in shards for path in shard.excluded)
         return cls(
             run=run,
             round=round,
@@ -220,6 +220,8 @@ class Partial:
     size: int = 0
     verdicts: StoredFile = _NO_FILE
     accepted: int = 0
+    clients: int = 0
+    """How many the accepted uploads stand for."""
     rejected: int = 0
     bytes_read: int = 0
     overflowed: tuple[str, ...] = ()

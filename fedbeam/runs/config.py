@@ -10,6 +10,7 @@ FEATURES = frozenset(
         "plan-v1",
         "plan-v2",
         "size-checks",
+        "secure-aggregation",
         "model",
         *(f"optimizer-{name}" for name in OPTIMIZERS),
         *(f"aggregate-{name}" for name in AGGREGATES),
@@ -74,6 +75,7 @@ class TaskInfo:
     update_tensors: int
     update_bytes: int
     noise: bool
+    secure_sums: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,13 +89,19 @@ class RoundConfig:
         """Returns the task and how it is trained, in a few words."""
         own, name = self.settings.model, self.task.sha256[:12]
         if own is None:
-            return f"Plan {name}: {self.settings.phase}, {self.task.path} path"
+            masked = ", secure aggregation" if self.is_masked else ""
+            return f"Plan {name}: {self.settings.phase}, {self.task.path} path{masked}"
         rules = {"mean": f"{'' if own.is_weighted else 'un'}weighted mean", "median": "median"}
         parts = [rules.get(own.aggregate, f"{own.aggregate} tolerating {100 * own.tolerate:g}%")]
         parts += [f"clipped to {own.clip:g}"] if own.clip else []
         return (
             f"Model {name}: {', '.join(parts)}, {own.optimizer} at the rate {own.learning_rate:g}"
         )
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the round takes its clients' updates only through secure aggregation."""
+        return self.task.secure_sums and not self.settings.clear_secure_sums
 
     @property
     def features(self) -> list[str]:
@@ -105,4 +113,5 @@ class RoundConfig:
                 f"aggregate-{own.aggregate}",
                 "size-checks",
             ]
-        return [f"plan-{self.settings.phase}", "size-checks"]
+        masked = ["secure-aggregation"] if self.is_masked else []
+        return [f"plan-{self.settings.phase}", "size-checks", *masked]

@@ -68,6 +68,7 @@ def find_expired(run: Run, expiry: Expiry, last_round: int) -> Iterator[ExpiredF
     for record in records:
         yield from _uploads_elsewhere_in_the_run(run, record.round)
     yield from records
+    yield from folders("records and seeds", paths.COHORTS, expiry.uploads)
     yield from folders("records and seeds", paths.IMPORTS, expiry.uploads)
     yield from folders("abandoned attempts", paths.SCRATCH, expiry.uploads)
     if expiry.savepoints >= 0:

@@ -8,6 +8,7 @@ CLIENTS = "clients"
 ROUNDS = "rounds"
 PRIVATE = "private"
 ATTEMPTS = f"{PRIVATE}/attempts"
+COHORTS = f"{PRIVATE}/cohorts"
 EXPIRED = f"{PRIVATE}/expired"
 IMPORTS = f"{PRIVATE}/imports"
 SCRATCH = f"{PRIVATE}/scratch"
@@ -50,6 +51,10 @@ def commit(round: int) -> str:
 
 def uploads(round: int) -> str:
     return numbered(UPLOADS, round)
+
+
+def cohort_keys(round: int, cohort: str) -> str:
+    return f"{numbered(COHORTS, round)}/{cohort}"
 
 
 def scratch(round: int, job: str) -> str:

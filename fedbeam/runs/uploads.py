@@ -20,6 +20,7 @@ _UPLOADS_IN_ONE_SHARD = 40
 _LONGEST_NAME = 200
 
 _SUFFIXES = re.compile(r"(\.ckpt|\.safetensors)?(\.gz)?\Z", re.IGNORECASE)
+_COHORT = re.compile(r"cohort-[0-9a-f]{32}-of-([1-9][0-9]{0,2})")
 _MARKER_NAMES = frozenset({"", "_success", "thumbs.db", "desktop.ini"})
 _MARKER_ENDINGS = (".tmp", ".gstmp", "_$folder$")
 _HIDDEN_FOLDER = re.compile(r"(^|/)(\.|__MACOSX/|_temporary/)")
@@ -88,7 +89,19 @@ def list_waiting(run: Run, round: int, versions: bool = False) -> dict[str, Any]
 
 
 def count_clients(paths: Iterable[str]) -> int:
-    return len(set(map(client_name, paths)))
+    return sum(map(clients_in, {client_name(path): path for path in paths}.values()))
+
+
+def clients_in(path: str) -> int:
+    """Returns how many clients an upload stands for: one, unless it is named as a cohort is."""
+    cohort = _COHORT.fullmatch(path)
+    return int(cohort[1]) if cohort else 1
+
+
+def require_true_name(path: str, update: object) -> None:
+    """Raises DataError unless the count in an upload's name, if any, is its content's."""
+    if getattr(update, "cohort_name", None) != (path if _COHORT.fullmatch(path) else None):
+        raise DataError("a cohort counts only under the name that the server gave it")
 
 
 def cut_into_shards(
@@ -107,7 +120,7 @@ def cut_into_shards(
             duplicates.append(path)
     excluded = {*left_out, *_paths_of(exclude, firsts)}
     ordered = list(firsts.values())
-    size = _shard_size(len(ordered), shard_size)
+    size = _shard_size(len(ordered), sum(map(clients_in, ordered)), shard_size)
     return [
         ShardListing(
             uploads={
@@ -131,6 +144,11 @@ def _paths_of(clients: Collection[str], firsts: dict[str, str]) -> Iterator[str]
             yield firsts[name]
         elif found := as_printed.get(_as_printed(name)):
             yield from found
+        elif cohort := next(filter(_COHORT.fullmatch, firsts), None):
+            raise UsageError(
+                f"Cannot exclude {client!r}: it is none of the round's cohorts, and no device can "
+                f"leave a masked total. Exclude a whole cohort, such as {cohort!r}."
+            )
         else:
             example = f", such as {next(iter(firsts))!r}" if firsts else ""
             raise UsageError(
@@ -144,13 +162,13 @@ def _as_printed(name: str) -> bytes:
     return printable(name).encode("ascii", "backslashreplace").strip()
 
 
-def _shard_size(count: int, wanted: int | None) -> int:
-    """Returns how many of `count` uploads go into each shard.
+def _shard_size(count: int, clients: int, wanted: int | None) -> int:
+    """Returns how many of `count` uploads, from so many clients, go into each shard.
 
-    By default, four times the uploads make twice the shards. That balances the folds, which run
+    By default, four times the clients make twice the shards. That balances the folds, which run
     side by side, against the merge, which cannot.
     """
     shards = 1
-    while shards * shards * _UPLOADS_IN_ONE_SHARD < count:
+    while shards * shards * _UPLOADS_IN_ONE_SHARD < clients:
         shards *= 2
     return max(wanted or math.ceil(count / shards), math.ceil(count / MAX_SHARDS), 1)

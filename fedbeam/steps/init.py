@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedbeam.compression import Buffer
+from fedbeam.engine.aggregators.masked import find_masked
 from fedbeam.engine.aggregators.robust import MAX_KRUM_CLIENTS
 from fedbeam.engine.plans import Plan
 from fedbeam.engine.server_step import ServerStep
@@ -190,7 +191,7 @@ def _start_plan(
 
     report = check_plan(plan)
     if not settings.clear_secure_sums:
-        refuse_secure_sums(plan, "pass --clear-secure-sums")
+        find_masked(plan.aggregation)
     if checkpoint is None and plan.state:
         raise UsageError(
             f"{plan.name} has server state, such as {next(iter(plan.state))}. "
@@ -200,7 +201,8 @@ def _start_plan(
     files = _prepare(plan, *read_source(given, "checkpoint", options))
     files |= {paths.PLAN: plan.data, paths.CLIENT_PLAN: plan.client_plan}
     tensors, size = len(report.update_tensors), report.update_bytes
-    task = TaskInfo(records.sha256(plan.data), report.path, tensors, size, bool(report.noise))
+    noise, secure = bool(report.noise), bool(report.secure_sums)
+    task = TaskInfo(records.sha256(plan.data), report.path, tensors, size, noise, secure)
     return RoundConfig(task, dataclasses.replace(settings, phase=plan.phase)), files, plan
 
 

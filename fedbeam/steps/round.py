@@ -28,7 +28,7 @@ from fedbeam.runs import commits, lineage, paths, records
 from fedbeam.runs.attempts import Attempt, FoldedRound, Partial, Shard, ShardUploads
 from fedbeam.runs.history import encode_metrics
 from fedbeam.runs.records import Commit, RoundRecord, StoredFile, Verdicts
-from fedbeam.runs.uploads import client_name
+from fedbeam.runs.uploads import client_name, clients_in, require_true_name
 from fedbeam.steps import overflow
 from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
 
@@ -86,6 +86,7 @@ def _fold(
             lengths[path] = None if isinstance(upload, DataError) else len(upload)
             try:
                 update = validator.open(upload)
+                require_true_name(path, update)
                 if counted and counted[path] != (lengths[path], update.checksum):
                     raise DataError(overflow.CHANGED)
                 measured = [] if is_replay else validator.check(update)
@@ -103,7 +104,8 @@ def _fold(
     in_order = [checksums.get(path, 0) for path in lengths]
     verdicts = Verdicts(list(lengths.values()), in_order, reasons | rejected)
     partial = shard.store(content, verdicts, overflowed)
-    return dataclasses.replace(partial, sizes=np.array(sizes, float)) if any(sizes) else partial
+    rows = np.array(sizes, float) if any(sizes) else None
+    return dataclasses.replace(partial, clients=sum(map(clients_in, checksums)), sizes=rows)
 
 
 def compare_sizes(partials: Sequence[Partial]) -> list[tuple[Partial, dict[int, str]]]:
@@ -129,7 +131,7 @@ def refold(partial: Partial, rejected: dict[int, str]) -> Partial:
 
 def merge(task: Task, partials: Sequence[Partial]) -> Aggregate:
     """Returns the aggregate of the partials, which it takes in order."""
-    attempt, count = partials[0].shard.attempt, sum(partial.accepted for partial in partials)
+    attempt, count = partials[0].shard.attempt, sum(partial.clients for partial in partials)
     if count < attempt.config.settings.min_clients:
         raise _not_ready(partials, count)
     overflowed = {name for partial in partials for name in partial.overflowed}
@@ -212,8 +214,8 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
         record=record_file,
         counts=dataclasses.replace(
             attempt.counts,
-            accepted=sum(partial.accepted for partial in partials),
-            rejected=len(rejected),
+            accepted=sum(partial.clients for partial in partials),
+            rejected=sum(map(clients_in, rejected)),
             left_out=len(outputs.left_out),
             bytes_read=sum(partial.bytes_read for partial in partials),
         ),

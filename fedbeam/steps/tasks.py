@@ -13,7 +13,7 @@ import numpy as np
 import fedbeam
 from fedbeam.checkpoints.tensors import model_norm, sum_of_squares
 from fedbeam.compression import Buffer
-from fedbeam.engine.aggregators import Aggregator, Pass
+from fedbeam.engine.aggregators import Aggregator, Pass, masked
 from fedbeam.engine.aggregators.graph import GraphAggregator
 from fedbeam.engine.aggregators.mean import MeanAggregator
 from fedbeam.engine.aggregators.robust import RobustAggregator
@@ -28,7 +28,7 @@ from fedbeam.engine.plans.deltas import PlanDeltas, find_clips
 from fedbeam.engine.server_step import ServerStep, State
 from fedbeam.engine.sizes import DeltaReader, SizeRule, count_rule, delta_rule
 from fedbeam.engine.validation import PlanValidator, Validator
-from fedbeam.errors import RunError, UsageError
+from fedbeam.errors import MissingFileError, RunError, UsageError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import ModelSettings, RoundConfig, Settings
 from fedbeam.runs.records import Files
@@ -56,6 +56,8 @@ class Task:
     """Whether an upload may be rejected for how it compares with others."""
     passes: Sequence[Pass] = ()
     """The aggregator's work between the fold and the merge."""
+    masking: masked.Masking | None = None
+    """What each device sends, if the uploads are cohorts of secure aggregation."""
 
 
 def load_task(run: Run, config: RoundConfig, round: int, inputs: Files | None) -> Task:
@@ -78,10 +80,18 @@ def load_task(run: Run, config: RoundConfig, round: int, inputs: Files | None) -
             if isinstance(task, Model):
                 _tasks[key] = _model_task(task, config.settings, round, read)
             else:
-                _tasks[key] = plan_task(
-                    task, config.settings, None if inputs is None else read, config.task.noise
-                )
+                reader = None if inputs is None else read
+                read_keys = functools.partial(read_cohort_keys, run, round)
+                _tasks[key] = plan_task(task, config.settings, reader, config.task.noise, read_keys)
         return _tasks[key]
+
+
+def read_cohort_keys(run: Run, round: int, cohort: str) -> bytes | None:
+    """Returns the file of a cohort's keys, if the round has one."""
+    try:
+        return run.folder.read(paths.cohort_keys(round, cohort))
+    except MissingFileError:
+        return None
 
 
 def count_passes(config: RoundConfig, uploads: int) -> int:
@@ -132,19 +142,24 @@ def plan_task(
     settings: Settings,
     read: Callable[[str], bytes] | None = None,
     noise: bool = False,
+    read_keys: Callable[[str], bytes | None] = lambda cohort: None,
 ) -> Task:
-    """Returns the parts for a plan's round. `read` gives one of its inputs."""
+    """Returns the parts for a plan's round. `read` gives an input, and `read_keys` a cohort's."""
     is_bounded = plan.aggregation.bounded_by_state
     bounds = read_state(read(paths.INTERMEDIATE)) if read and is_bounded else None
     aggregation = plan.aggregation.for_round(
         bounds, settings.wrap_integers, settings.max_upload_bytes
     )
+    if not settings.clear_secure_sums and any(a.secure for a in plan.aggregation.accumulators):
+        aggregation = dataclasses.replace(aggregation, masked=masked.find_masked(plan.aggregation))
     aggregator, try_alone = SumAggregator(aggregation), None
     if aggregation.graph_reason:
         assert isinstance(plan, V1Plan)
         aggregator = GraphAggregator(plan, aggregation)
         try_alone = aggregator.try_alone
 
+    inputs = masked.masked_inputs(aggregation, plan.phase) if aggregation.masked else []
+    aggregation = masked.plain_part(aggregation) if inputs else aggregation
     meaning = aggregation.meaning
     state = read_state(read(paths.SAVEPOINT)) if read and meaning.clipped else {}
     clips = find_clips(aggregation, state) if state else {}
@@ -156,7 +171,7 @@ def plan_task(
         norm = functools.cache(lambda: model_norm(read_state(read(paths.SAVEPOINT))))
         columns = range(len(rules), len(rules) + len(meaning.deltas))
         rules += [delta_rule(column, settings.outlier_factor, norm) for column in columns]
-    return Task(
+    task = Task(
         upload_limit=aggregation.upload_limit,
         validator=functools.partial(PlanValidator, aggregation, clips, not compares, try_alone),
         aggregator=aggregator,
@@ -164,6 +179,18 @@ def plan_task(
         delta_reader=functools.partial(PlanDeltas, aggregation, try_alone),
         size_rules=rules,
         compares_uploads=compares,
+    )
+    if not inputs:
+        return task
+    masking = masked.Masking(inputs, aggregation, task.validator)
+    return dataclasses.replace(
+        task,
+        upload_limit=masking.upload_limit,
+        validator=lambda _thorough: masked.CohortValidator(
+            masking, read_keys, settings.min_clients
+        ),
+        aggregator=masked.MaskedAggregator(aggregator, masking),
+        masking=masking,
     )
 
 

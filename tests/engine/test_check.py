@@ -74,10 +74,8 @@ def test_check_describes_the_plan(name, facts, cli):
 
 
 @pytest.mark.parametrize("name", ["secure_sums-v1", "secure_sums-v2"])
-def test_secure_sums_need_consent_and_keep_their_bounds(name, tmp_path):
+def test_secure_sums_in_the_clear_keep_their_bounds(name, tmp_path):
     case = Case(name)
-    with pytest.raises(PlanError, match="--clear-secure-sums"):
-        case.init(tmp_path, clear_secure_sums=False)
     uploads = case.upload(case.init(tmp_path), 1)
     tensors = read_tensors(uploads / "client-0.ckpt")
     highest = {(2,): 255, (): 500, (3,): 96}

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     secure = [f"{name}: {bound}" for name, bound in report.secure_sums.items()]
     if secure:
-        secure.append("fedbeam adds these in the clear, so `init` needs --clear-secure-sums")
+        secure.append("by secure aggregation, unless `init` is given --clear-secure-sums")
     update = (
         f"{counted(len(report.update_tensors), 'tensor')}, {byte_size(report.update_bytes)}; "
         f"an upload may take {byte_size(report.upload_limit)}"

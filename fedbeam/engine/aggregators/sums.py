@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class SumAggregator:
             each.source.name: peak(update.tensor(each.source.name))
             * (float(update.tensor(each.weight)) if each.weight else 1)
             for each in self._aggregation.accumulators
-            if each.total.name in totals
+            if each.total.name in totals and each.source.name not in self._aggregation.masked
         }
 
     def explain_overflow(self, totals: Collection[str]) -> str:
@@ -69,14 +69,21 @@ class Sums:
         self._large_total = aligned_empty(sum(sizes), TILE_DTYPE)
         totals = np.split(self._large_total, list(itertools.accumulate(sizes)))
         large = [_TensorGroup([a], out) for a, out in zip(aggregation.large, totals, strict=False)]
-        self._small = [_TensorGroup(group) for group in aggregation.groups]
-        self._groups = large + self._small
+        small = [_TensorGroup(group) for group in aggregation.groups]
+        self._masked = [group for group in small if group.sources[0] in aggregation.masked]
+        self._small = [group for group in small if group not in self._masked]
+        self._plain, self._groups = large + self._small, large + small
 
     def read(self, uploads: Files) -> Iterable[Any]:
         return uploads
 
     def add(self, update: Update) -> None:
-        _add(self._groups, update)
+        _add(self._plain, update)
+
+    def add_masked(self, totals: Mapping[str, np.ndarray]) -> None:
+        """Adds a cohort's flat total of each masked input, which may not fit its dtype."""
+        for group in self._masked:
+            group.add(np.concatenate([totals[name] for name in group.sources]), is_wider=True)
 
     def finish(self) -> tuple[bytes, list[str]]:
         return checkpoints.encode(self.totals()), self.overflowed()
@@ -136,7 +143,7 @@ class _TensorGroup:
     def __init__(self, accumulators: Sequence[Accumulator], out: np.ndarray | None = None) -> None:
         first = accumulators[0]
         self._accumulators = accumulators
-        self._sources = tuple(each.source.name for each in accumulators)
+        self.sources = tuple(each.source.name for each in accumulators)
         self._weight = first.weight and (first.weight,)
         self._operation = _OPERATIONS[first.kind]
         self._modulus = first.secure.modulus if first.secure else None
@@ -153,15 +160,16 @@ class _TensorGroup:
             self._float_shadow = self.total.astype(np.float64)
 
     def read(self, update: Update) -> np.ndarray:
-        vector = update.flat(self._sources)
+        vector = update.flat(self.sources)
         return vector * vector.dtype.type(update.flat(self._weight)[0]) if self._weight else vector
 
-    def add(self, vector: np.ndarray) -> None:
+    def add(self, vector: np.ndarray, is_wider: bool = False) -> None:
         if self._modulus:
             self.total += vector.astype(np.uint64)
             self.total %= np.uint64(self._modulus)
             return
-        self._operation(self.total, vector, self.total)
+        fitted = vector.astype(self.total.dtype) if is_wider else vector
+        self._operation(self.total, fitted, self.total)
         if self._float_shadow is not None:
             np.add(self._float_shadow, vector.astype(np.float64), self._float_shadow)
 
