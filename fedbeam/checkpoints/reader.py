@@ -94,20 +94,35 @@ def decode(data: Buffer) -> dict[str, np.ndarray]:
 
 def _read_layout(data: memoryview, limit: int) -> tuple[memoryview, Layout]:
     """Returns the file with its blocks uncompressed, and its layout."""
-    if len(data) < table.FOOTER_BYTES or data[-len(table.MAGIC) :] != table.MAGIC:
+    if len(data) < table.FOOTER_BYTES or not table.is_checkpoint(data):
         if re.search(re.escape(table.MAGIC), data):
-            raise CheckpointError("other data follows the checkpoint's end")
+            raise CheckpointError("other data follows the checkpoint's end, or it is truncated")
         raise CheckpointError(
             "not a checkpoint in TensorFlow's single-file format nor safetensors, or truncated"
         )
     try:
-        blocks = table.find_blocks(data)
-        if table.is_compressed(data, blocks):
-            data = memoryview(table.decompress(data, blocks, limit))
-            blocks = table.find_blocks(data)
-        return data, Layout(data, blocks)
+        tables = _find_blocks(data)
+        if any(table.is_compressed(data, blocks) for blocks in tables):
+            plain = []
+            for blocks in tables:
+                plain.append(table.decompress(data, blocks, limit))
+                limit -= len(plain[-1])
+            data = memoryview(table.append_tables(plain) if plain[1:] else plain[0])
+            tables = _find_blocks(data)
+        return data, Layout(data, tables)
     except CheckpointError as error:
         raise _explain(data, error) from None
+
+
+def _find_blocks(data: memoryview) -> list[list[table.Block]]:
+    """Returns the data blocks of each of the file's tables."""
+    return [
+        [
+            table.Block(span.start + block.start, span.start + block.stop)
+            for block in table.find_blocks(data[span])
+        ]
+        for span in table.find_tables(data)
+    ]
 
 
 def _gather(tensors: list[StoredTensor]) -> Callable[[memoryview], np.ndarray]:
@@ -180,6 +195,8 @@ _MAX_NAME_LENGTH = 1000
 _MAX_RANK = 32  # NumPy's limit.
 # Parsed, a table of contents takes many times its size. This one holds some 200,000 tensors.
 _MAX_CONTENTS_BYTES = 16 << 20
+_MAX_APPENDED_TENSORS = 200_000
+_TOO_MANY = "too large: the checkpoint lists too many tensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,14 +220,21 @@ class StoredTensor:
 class Layout:
     """Where the tensors and the CRCs of a checkpoint lie."""
 
-    def __init__(self, data: memoryview, blocks: Sequence[table.Block]) -> None:
+    def __init__(self, data: memoryview, tables: Sequence[Sequence[table.Block]]) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
         try:
-            self.tensors = _parse(data, blocks)
+            for blocks in tables:
+                chunk = _parse(data, blocks)
+                for name in filter(self.tensors.__contains__, chunk):
+                    raise malformed(f"{name} is in two of its appended chunks")
+                self.tensors |= chunk
+                if len(tables) > 1 and len(self.tensors) > _MAX_APPENDED_TENSORS:
+                    raise CheckpointError(_TOO_MANY)
         except (DecodeError, UnicodeDecodeError):
             raise malformed("a tensor's description cannot be read") from None
         self.size = len(data)
         self.specs = {name: tensor.spec for name, tensor in self.tensors.items()}
-        self.checked = [slice(block.start, block.stop + 1) for block in blocks]
+        self.checked = [slice(block.start, block.stop + 1) for each in tables for block in each]
         """What each block's CRC covers."""
         self.gathers: dict[tuple[str, ...], Callable[[memoryview], Any]] = {}
         """The reader's ways to join tensors, which hold for every file of this layout."""
@@ -254,7 +278,7 @@ def _parse(data: memoryview, blocks: Sequence[table.Block]) -> dict[str, StoredT
     entries = (entry for block in blocks for entry in table.read_values(data, block))
     contents = _find(data, slice(*next(entries, (0, 0))), 1)
     if len(data[contents]) > _MAX_CONTENTS_BYTES:
-        raise CheckpointError("too large: the checkpoint lists too many tensors")
+        raise CheckpointError(_TOO_MANY)
     tensors = {}
     for tensor in pb.SavedTensorSliceMeta.FromString(bytes(data[contents])).tensor:
         if len(tensor.name) > _MAX_NAME_LENGTH:  # Reasons for rejection quote names.
@@ -333,10 +357,9 @@ def _struct_for(spans: Iterable[slice], template: str) -> struct.Struct:
 
 def _explain(data: memoryview, error: CheckpointError) -> CheckpointError:
     """Returns the error, or a better one if the data has another format that ends like ours."""
-    if re.search(re.escape(table.MAGIC), data[: -table.FOOTER_BYTES]):
-        return CheckpointError(
-            "several checkpoints joined by AppendSlices, a format that fedbeam does not read yet"
-        )
+    is_plain = data[-len(table.MAGIC) :] == table.MAGIC
+    if is_plain and re.search(re.escape(table.MAGIC), data[: -table.FOOTER_BYTES]):
+        return CheckpointError("several checkpoints, joined without the offsets of AppendSlices")
     # A bundle's first entry has an empty key, and starts with its number of shards.
     if data[:2] == b"\0\0" and data[3:4] == b"\x08":
         return CheckpointError("the index of a TensorFlow bundle, not a single-file checkpoint")

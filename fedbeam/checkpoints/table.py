@@ -17,12 +17,15 @@ from fedbeam.errors import CheckpointError
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 FOOTER_BYTES = 48
+CHUNK_OFFSET = struct.Struct("<q")
+"""In an appended checkpoint, this follows each table, and says where that table starts."""
 _TRAILER_BYTES = 5
 _PLAIN, _SNAPPY = 0, 1
 _BLOCK_BYTES = 256 << 10
 _RESTART_INTERVAL = 16
 # An index this large would describe terabytes.
 _MAX_INDEX_BYTES = 64 << 20
+_MAX_CHUNKS = 20_000
 
 MAX_VARINT_BYTES = 10
 _UINT64 = (1 << 64) - 1
@@ -45,6 +48,38 @@ class Block:
 
 def mask(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def is_checkpoint(data: Buffer) -> bool:
+    """Whether the data ends as a checkpoint does, plain or appended."""
+    return MAGIC in (data[-8:], data[-16:-8])
+
+
+def find_tables(data: memoryview) -> list[slice]:
+    """Returns where a file's tables lie: it is one, or `AppendSlices` has joined several."""
+    if data[-len(MAGIC) :] == MAGIC and len(data) >= FOOTER_BYTES:
+        return [slice(0, len(data))]
+    tables: list[slice] = []
+    start = len(data)
+    while start:
+        stop = start - CHUNK_OFFSET.size
+        if stop < FOOTER_BYTES or data[stop - len(MAGIC) : stop] != MAGIC:
+            raise malformed("one of its appended chunks has no footer")
+        (start,) = CHUNK_OFFSET.unpack_from(data, stop)
+        if not 0 <= start <= stop - FOOTER_BYTES:
+            raise malformed("the offset of one of its appended chunks is wrong")
+        if len(tables) == _MAX_CHUNKS:
+            raise CheckpointError(f"too large: it has over {_MAX_CHUNKS:,} appended chunks")
+        tables.append(slice(start, stop))
+    return tables[::-1]
+
+
+def append_tables(tables: Iterable[bytes]) -> bytes:
+    """Returns the appended checkpoint that has these chunks."""
+    joined = bytearray()
+    for each in tables:
+        joined += each + CHUNK_OFFSET.pack(len(joined))
+    return bytes(joined)
 
 
 def find_blocks(data: memoryview) -> list[Block]:

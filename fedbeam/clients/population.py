@@ -15,14 +15,16 @@ from fedbeam.runs.uploads import check_client_name, list_uploads
 from fedbeam.storage import Folder
 
 _MOST_CLIENTS = 10_000_000
-_SUFFIX = re.compile(r"\.tfrec(ords?)?(\.(gz|gzip|zlib))?\Z", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(tfrec|(tf_?)?records?)(\.(gz|gzip|zlib))?\Z", re.IGNORECASE)
+_SHARD = re.compile(r"[-_]([0-9]{1,9})-of-([0-9]{1,9})(?=(\.[^/]*)?\Z)")
+_COMPRESSED = re.compile(r"\.(gz|gzip|zlib)\Z", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Client:
     name: str
-    files: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """For each collection URI, or for EVERY_COLLECTION, a path within the data folder."""
+    files: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    """For each collection URI, or for EVERY_COLLECTION, its file or shards in the data folder."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,24 +61,68 @@ def name_population(names: int | Iterable[str]) -> Population:
 def find_population(data: Folder, collections: Sequence[str]) -> Population:
     """Returns a folder's clients. Of several collections, each may have a folder of its own."""
     found = sorted(list_uploads(data))
-    paths = [path for path in found if _SUFFIX.search(path)]
+    paths = [path for path in found if _client_of(path) is not None]
     if not paths:
         seen = f"it holds {', '.join(found[:3])}" if found else "it is empty, a file or not there"
         raise UsageError(
             f"{data} has no .tfrecord files: {seen}. Give a folder with one TFRecord file of "
-            "examples for each client, named <client>.tfrecord or <client>.tfrecord.gz."
+            "examples for each client, named <client>.tfrecord, .tfrecords or .record."
         )
     folders = _collection_folders(data, paths, collections)
-    files: dict[str, dict[str, str]] = {}
+    files: dict[str, dict[str, list[str]]] = {}
     for path in paths:
         folder = next(folder for folder in folders if path.lower().startswith(folder))
-        name = unicodedata.normalize("NFC", _SUFFIX.sub("", path[len(folder) :]))
-        if (other := files.setdefault(name, {}).setdefault(folders[folder], path)) != path:
+        own = files.setdefault(_client_of(path[len(folder) :]) or "", {})
+        own.setdefault(folders[folder], []).append(path)
+    clients = [
+        Client(name, {uri: order_shards(shards, f" in {data}") for uri, shards in own.items()})
+        for name, own in files.items()
+    ]
+    return Population(clients, sorted(set(found) - set(paths)))
+
+
+def order_shards(paths: Sequence[str], place: str = "") -> list[str]:
+    """Returns one client's files in order: a whole file, or all shards of one, as Beam names them.
+
+    Raises:
+        UsageError: A shard is missing, or two files hold the same part. It says `place`.
+    """
+    parts: dict[int, str] = {}
+    for path in paths:
+        index, count = _shard_of(path)
+        other = parts.setdefault(index, path)
+        if other == path and count != _shard_of(paths[0])[1]:
+            other = paths[0]
+        if other != path:
             raise UsageError(
-                f"{other} and {path} in {data} are both the client {name}. Remove one of them."
+                f"{other} and {path}{place} are both the client {_client_of(path)}, and are not "
+                "two shards of one file. Remove one of them."
             )
-    ignored = [path for path in found if not _SUFFIX.search(path)]
-    return Population([Client(name, own) for name, own in files.items()], ignored)
+    first = 1 if count in parts and 0 not in parts else 0  # Some tools count from 1.
+    for index in range(first, first + count):
+        if index not in parts:
+            raise UsageError(
+                f"{paths[0]}{place} is one of {count} shards, but shard {index} is missing. "
+                "Add it, or remove the others."
+            )
+    return [parts[index] for index in sorted(parts)]
+
+
+def _shard_of(path: str) -> tuple[int, int]:
+    match = _SHARD.search(path)
+    return (int(match[1]), int(match[2])) if match else (0, 1)
+
+
+def _client_of(path: str) -> str | None:
+    """Returns the client whose examples a file holds, if its name is that of a TFRecord file."""
+    whole = _SHARD.sub("", path)
+    name = _SUFFIX.sub("", whole)
+    if name == whole:
+        name = _COMPRESSED.sub("", whole)
+        # Beam gives its shards no suffix unless it is asked to.
+        if whole == path or "." in name.rpartition("/")[2]:
+            return None
+    return unicodedata.normalize("NFC", name)
 
 
 def _collection_folders(

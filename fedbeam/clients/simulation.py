@@ -94,7 +94,10 @@ class PlanSimulator:
         return [self.data]
 
     def train(self, round: SimulatedRound, client: Client) -> Buffer:
-        examples = {uri: read_records(self.data.read(path)) for uri, path in client.files.items()}
+        examples = {
+            uri: [record for path in shards for record in read_records(self.data.read(path))]
+            for uri, shards in client.files.items()
+        }
         return load_trainer(round.run).train(examples, round.client_init, round.read_slice)
 
 

@@ -9,6 +9,7 @@ from fedbeam.errors import DataError
 
 _HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that length.
 _FOOTER = struct.Struct("<I")
+_UNCLOSED = "the file is cut off, or its TFRecordWriter was never closed"
 
 
 def encode_record(record: bytes) -> bytes:
@@ -34,7 +35,7 @@ def read_records(stored: bytes) -> list[bytes]:
         start = at + _HEADER.size
         at = start + (length or 0) + _FOOTER.size
         if at > len(data):
-            raise DataError(f"the file is cut off in record {len(records) + 1}")
+            raise DataError(f"record {len(records) + 1} does not end: {_UNCLOSED}")
         record = data[start : at - _FOOTER.size]
         (checksum,) = _FOOTER.unpack_from(data, at - _FOOTER.size)
         if length is None or mask(crc32c(record)) != checksum:
@@ -51,7 +52,11 @@ def _length_at(data: Buffer, at: int) -> int | None:
 
 
 def _decompressed(stored: bytes) -> Buffer:
+    is_zlib = stored[:1] == b"\x78" and int.from_bytes(stored[:2], "big") % 31 == 0
     try:
-        return zlib.decompress(stored)
-    except zlib.error:
-        return gunzip(stored)
+        return zlib.decompress(stored) if is_zlib else gunzip(stored)
+    except (zlib.error, DataError) as error:
+        kind = "zlib" if is_zlib else "gzip"
+        if "truncated" not in str(error):
+            raise DataError(f"damaged {kind}") from None
+        raise DataError(f"its {kind} stream does not end: {_UNCLOSED}") from None

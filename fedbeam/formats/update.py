@@ -57,7 +57,7 @@ class UploadReader:
         content = gunzip(stored, self._limit) if is_gzipped else stored
         update: Update
         try:
-            if content[-len(table.MAGIC) :] != table.MAGIC and is_safetensors(content):
+            if is_safetensors(content) and not table.is_checkpoint(content):
                 update = self._safetensors.open(content, checksum=not is_gzipped)
             else:
                 update = self._checkpoints.open(content, self._limit)

@@ -1,18 +1,27 @@
 """Says whether a plan can run."""
 
+import contextlib
+import re
 from typing import TYPE_CHECKING, TypeAlias
 
 from google.protobuf.message import Message
 
+from fedbeam.checkpoints.table import is_checkpoint
 from fedbeam.engine.plans import Plan, open_plan
-from fedbeam.errors import MissingFileError
-from fedbeam.storage import Location, StorageOptions, read_file
+from fedbeam.errors import CheckpointError, MissingFileError, StorageError
+from fedbeam.storage import Location, StorageOptions, open_folder, read_file
 
 if TYPE_CHECKING:
     from fedbeam.engine.plans.check import PlanReport
 
 Source: TypeAlias = Location | bytes | Message
 """A file's path or URL, or its content."""
+
+_OTHER_FILES = {
+    r"\.data-[0-9]+-of-[0-9]+\Z": "a part of a TensorFlow bundle",
+    r"saved_model\.pb\Z": "the graph of a SavedModel",
+    r"\.(h5|hdf5|keras)\Z": "a Keras file",
+}
 
 
 def check(
@@ -44,7 +53,38 @@ def read_source(source: Source, kind: str, storage_options: StorageOptions) -> t
         source = source.SerializeToString()
     if isinstance(source, bytes):
         return source, f"The {kind}"
+    name = f"The {kind} {source}"
     try:
-        return read_file(source, storage_options), f"The {kind} {source}"
-    except MissingFileError:
-        raise MissingFileError(f"The {kind} {source} does not exist. Check the path.") from None
+        content = read_file(source, storage_options)
+    except StorageError as error:
+        if kind == "checkpoint" and (found := _in_place_of_a_file(source, storage_options)):
+            raise _not_a_savepoint(name, found) from None
+        if isinstance(error, MissingFileError):
+            raise MissingFileError(f"{name} does not exist. Check the path.") from None
+        raise
+    if kind == "checkpoint" and not is_checkpoint(content):
+        for pattern, found in _OTHER_FILES.items():
+            if re.search(pattern, str(source), re.IGNORECASE):
+                raise _not_a_savepoint(name, found)
+    return content, name
+
+
+def _in_place_of_a_file(source: Location, options: StorageOptions) -> str | None:
+    """Returns what else that TensorFlow calls a checkpoint has this path."""
+    folder = open_folder(source, options)
+    with contextlib.suppress(StorageError):
+        if open_folder(f"{folder.url}.index", folder.options).exists(""):
+            return "the prefix of a TensorFlow bundle (.index and .data files)"
+        if folder.exists("saved_model.pb"):
+            return "a SavedModel folder"
+        if folder.exists("checkpoint"):
+            return "a folder of TensorFlow bundles"
+    return None
+
+
+def _not_a_savepoint(name: str, found: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} is {found}, but a plan starts from one file that holds its whole server state. "
+        "Give the initial.ckpt that was made with the plan. To start from trained weights, load "
+        "them in the function that builds your model, and compile again."
+    )

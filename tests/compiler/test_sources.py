@@ -93,7 +93,7 @@ def test_a_bare_next_takes_a_struct_of_selectors():
         lambda uri: [example.SerializeToString()] * counts[uri], None
     )
 
-    [train, test] = [each.intrinsic_args[0].input_tensor.name for each in plan.v2.aggregations]
+    [train, test] = [each.source.name for each in plan.aggregation.accumulators]
     assert (update.plain[train], update.plain[test]) == (2, 7)
 
 

@@ -33,7 +33,6 @@ def with_a_huge_tensor():
     ("make", "named"),
     [
         (lambda: with_op("Frobnicate"), "unknown custom ops: Frobnicate"),
-        (lambda: with_op("MergeAppendedSlices"), "MergeAppendedSlices"),
         (lambda: v2_plan("fedsql_group_by", ZEROS), "fedsql_group_by, an intrinsic of analytics"),
         (lambda: v2_plan("GoogleSQL:sum", ZEROS), "GoogleSQL:sum"),
         (lambda: v2_plan("federated_median", ZEROS), "federated_median"),

@@ -43,7 +43,7 @@ def bad_uploads(run):
         "text": (b"hello" * 99, "not a checkpoint"),
         "analytics": (b"FCv1" + bytes(99), "FCv1"),
         "encrypted": (json.dumps({"encryptedPayload": "x" * 99}).encode(), "encrypted"),
-        "appended": (sound + sound, "AppendSlices"),
+        "joined": (sound + sound, "AppendSlices"),
         "missing": ({"w": None}, "update/w is missing"),
         "double": ({"w": np.ones((3, 4), "f8")}, "update/w is float64"),
         "half": ({"w": np.ones((3, 4), "f2")}, "update/w is float16"),

@@ -38,7 +38,7 @@ def test_a_failed_client_leaves_nothing_for_the_next():
 def test_files_give_the_update_that_feeding_and_fetching_give(monkeypatch):
     plan, client_init = of_case("fedavg_momentum-v2")
     fed = ClientRunner(plan).run(lambda uri: EXAMPLES, client_init)
-    for shortcut in ("plain_restores", "plain_save"):
+    for shortcut in ("_plain_restores", "_plain_save"):
         monkeypatch.setattr(runner_module, shortcut, lambda *_: None)
 
     through_files = ClientRunner(plan).run(lambda uri: EXAMPLES, client_init)

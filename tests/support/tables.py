@@ -1,6 +1,7 @@
 """Checkpoints from TensorFlow's own writer, and ways to tamper with them."""
 
 import contextlib
+import itertools
 import struct
 
 import numpy as np
@@ -56,3 +57,9 @@ def repair_crcs(data):
 
 def _is_text(tensor):
     return isinstance(tensor, np.ndarray) and tensor.dtype == object
+
+
+def appended(chunks):
+    """Joins checkpoints as `AppendSlices` does: each is followed by the offset of its start."""
+    starts = itertools.accumulate(map(len, chunks), lambda at, size: at + size + 8, initial=0)
+    return b"".join(c + struct.pack("<q", at) for c, at in zip(chunks, starts, strict=False))

@@ -1,17 +1,17 @@
-"""Stand-ins, in stock TensorFlow, for the two custom ops by which a client graph gets its data."""
+"""Stand-ins, in stock TensorFlow, for the custom ops of a client graph."""
 
 import contextlib
-import functools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.engine.graphs.callbacks import callback, replace_appending_ops
+from fedbeam.engine.graphs.graph import bodies
 from fedbeam.engine.graphs.rewrites import rename_output
 from fedbeam.protos import plan_pb2, tensors_pb2
-from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
+from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
 
 EXTERNAL_DATASET = "ExternalDataset"
 SLICES_COLLECTION = "internal:/federated_select"
@@ -47,20 +47,19 @@ def serving(datasets: Datasets) -> Iterator[str]:
 
 
 def replace_custom_ops(definition: GraphDef) -> None:
-    scopes: list[Any] = [definition, *definition.library.function]
-    for scope in scopes:
-        in_function = isinstance(scope, FunctionDef)
-        nodes = scope.node_def if in_function else scope.node
+    replace_appending_ops(definition)
+    for function, nodes in bodies(definition):
         for node in list(nodes):
             if node.op == EXTERNAL_DATASET:
-                nodes.append(_callback(f"{node.name}/read", node, _read, (_STRING, _STRING)))
-                node.CopyFrom(
-                    _slices_of(node, nodes[-1].name + (":output:0" if in_function else ""))
-                )
+                name = f"{node.name}/read"
+                nodes.append(callback(name, _read, node.input, [_STRING, _STRING], [_STRING]))
+                node.CopyFrom(_slices_of(node, name if function is None else f"{name}:output:0"))
             elif node.op == "MakeSlicesSelectorExampleSelector":
-                node.CopyFrom(_callback(node.name, node, _select, (_STRING, _INT32)))
-                if in_function:
-                    rename_output(scope, node.name)
+                node.CopyFrom(
+                    callback(node.name, _select, node.input, [_STRING, _INT32], [_STRING])
+                )
+                if function is not None:
+                    rename_output(function, node.name)
 
 
 def _read(token: bytes, selector: bytes) -> np.ndarray:
@@ -72,21 +71,6 @@ def _select(served_at_id: bytes, keys: np.ndarray) -> np.ndarray:
     selector = plan_pb2.ExampleSelector(collection_uri=SLICES_COLLECTION)
     selector.criteria.Pack(criteria)
     return np.array(selector.SerializeToString(), object)
-
-
-def _callback(name: str, like: NodeDef, function: Callable, types: Sequence[int]) -> NodeDef:
-    node = NodeDef(name=name, op="PyFunc", input=like.input)
-    node.attr["token"].s = _registered(function).get_attr("token")
-    node.attr["Tin"].list.type.extend(types)
-    node.attr["Tout"].list.type.append(_STRING)
-    return node
-
-
-@functools.cache
-def _registered(function: Callable) -> Any:
-    """Returns an op that calls the function. TensorFlow knows it only while that op lives."""
-    with tf.Graph().as_default():
-        return tf.numpy_function(function, [], tf.string).op
 
 
 def _slices_of(node: NodeDef, examples: str) -> NodeDef:

@@ -16,6 +16,7 @@ from fedbeam.checkpoints.tensors import aligned_copy
 from fedbeam.clients.graphs import ops
 from fedbeam.clients.graphs.reuse import for_many_clients
 from fedbeam.engine.graphs.graph import Graph, Restore, constant_value, find_restores, node_name
+from fedbeam.engine.graphs.portability import require_portable
 from fedbeam.engine.graphs.runtime import GraphSession, SessionPool
 from fedbeam.errors import DataError, GraphError, PlanError
 from fedbeam.protos import plan_pb2
@@ -55,6 +56,7 @@ class ClientRunner:
         self._constants = {name: _as_array(value) for name, value in spec.constant_inputs.items()}
         self._secure = [output.name for output in spec.output_tensor_specs]
         graph = Graph(self._definition)
+        require_portable(graph, "The plan's client graph")
         nodes = graph.dependencies([*spec.target_node_names, *self._secure])
         self.collections = _collections(graph)
         # Feeding and fetching tensors is several times faster than TensorFlow's checkpoint ops.

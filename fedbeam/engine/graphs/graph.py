@@ -1,7 +1,8 @@
 """Finds things in a TensorFlow graph, without TensorFlow."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fedbeam.checkpoints import TensorSpec
 from fedbeam.checkpoints.tensors import VALUE_FIELD_NAMES
 from fedbeam.errors import PlanError
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
+from fedbeam.protos.tensors_pb2 import DT_STRING, TensorProto
 
 VARIABLE_OPS = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 ASSIGN_OPS = frozenset({"AssignVariableOp", "Assign"})
@@ -46,6 +48,23 @@ def constant_value(node: NodeDef) -> np.ndarray:
     return np.pad(values, (0, size - len(values)), "edge").reshape(shape)
 
 
+def string_constant(name: str, strings: Sequence[str], shape: Sequence[int]) -> NodeDef:
+    tensor = TensorProto(
+        dtype=DT_STRING,
+        tensor_shape={"dim": [{"size": size} for size in shape]},
+        string_val=[string.encode() for string in strings],
+    )
+    node = NodeDef(name=name, op="Const")
+    node.attr["dtype"].type = DT_STRING
+    node.attr["value"].tensor.CopyFrom(tensor)
+    return node
+
+
+def bodies(definition: Any) -> list[tuple[Any, Any]]:
+    """Returns `None` with the graph's own nodes, then each function with its nodes."""
+    return [(None, definition.node), *((f, f.node_def) for f in definition.library.function)]
+
+
 class Graph:
     """A graph definition, with its nodes and functions indexed by name."""
 
@@ -53,6 +72,12 @@ class Graph:
         self.definition = definition
         self.nodes = {node.name: node for node in definition.node}
         self.functions = {f.signature.name: f for f in definition.library.function}
+
+    @classmethod
+    def of_function(cls, function: FunctionDef) -> "Graph":
+        """Returns a copy of a function's body, in which each argument is a node with no op."""
+        arguments = (NodeDef(name=argument.name) for argument in function.signature.input_arg)
+        return cls(GraphDef(node=[*arguments, *function.node_def]))
 
     def node(self, reference: str) -> NodeDef:
         if (node := self.nodes.get(node_name(reference))) is None:

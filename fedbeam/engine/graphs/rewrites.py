@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name
+from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
 
 # A node behind one of these may not run at all, and would keep the assignment from running too.
@@ -88,9 +88,8 @@ def rename_output(function: FunctionDef, name: str) -> None:
     """Mends the references to a node that became an op whose output is called `output`."""
 
     def rename(reference: str) -> str:
-        return (
-            f"{name}:output:0" if ":" in reference and node_name(reference) == name else reference
-        )
+        is_output = ":" in reference and node_name(reference) == name
+        return f"{name}:output:{output_index(reference)}" if is_output else reference
 
     for node in function.node_def:
         node.input[:] = [rename(reference) for reference in node.input]

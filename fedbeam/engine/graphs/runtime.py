@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from fedbeam import checkpoints
 from fedbeam.compat import tensorflow as compat
+from fedbeam.engine.graphs.callbacks import replace_appending_ops
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
 from fedbeam.engine.graphs.rewrites import avoid_onednn, order_reads_first
@@ -275,6 +276,7 @@ def _prepare(graph: Graph, nodes: list[NodeDef], roots: Sequence[str]) -> GraphD
         if "_class" in node.attr:  # It may name a node that was left out.
             del node.attr["_class"]
     order_reads_first(Graph(definition), roots)
+    replace_appending_ops(definition)
     drops = []
     for node in nodes:
         if node.op == "VarHandleOp":

@@ -6,7 +6,7 @@ Unlike fetching those inputs, this works inside conditionals and functions too.
 
 from collections.abc import Sequence
 
-from fedbeam.engine.graphs.graph import data_inputs
+from fedbeam.engine.graphs.graph import data_inputs, string_constant
 from fedbeam.engine.graphs.rewrites import Site, rename_output, separate_sites
 from fedbeam.protos import tensors_pb2 as pb
 from fedbeam.protos.graphs_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef
@@ -33,13 +33,7 @@ def _replace(site: Site, served_at: str, path: str) -> None:
     output = ":output:0" if isinstance(scope, FunctionDef) else ""
 
     def constant(label: str, strings: Sequence[str], shape: Sequence[int]) -> str:
-        tensor = pb.TensorProto(
-            dtype=pb.DT_STRING,
-            tensor_shape={"dim": [{"size": size} for size in shape]},
-            string_val=[string.encode() for string in strings],
-        )
-        attr = {"dtype": _STRING, "value": AttrValue(tensor=tensor)}
-        nodes.append(NodeDef(name=f"{node.name}/fedbeam_{label}", op="Const", attr=attr))
+        nodes.append(string_constant(f"{node.name}/fedbeam_{label}", strings, shape))
         return f"{node.name}/fedbeam_{label}{output}"
 
     _token, *inputs = data_inputs(node)

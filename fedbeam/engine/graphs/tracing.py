@@ -24,9 +24,9 @@ from fedbeam.engine.graphs.graph import (
     output_index,
 )
 from fedbeam.errors import DataError
-from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
+from fedbeam.protos.graphs_pb2 import FunctionDef, NodeDef
 
-_SAVE_OPS = {"SaveSlices": 3, "Save": 2}  # Where the tensors start among the inputs.
+_SAVE_OPS = {"SaveSlices": 3, "AppendSlices": 3, "Save": 2}  # Where the tensors start as inputs.
 _DIVISIONS = frozenset({"RealDiv", "Div", "DivNoNan", "Xdivy"})
 _SHAPES_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 
@@ -81,7 +81,7 @@ class _Walker(abc.ABC, Generic[_V]):
 
     def _call(self, function: FunctionDef, inputs: list[_V | _Handle]) -> _Outputs[_V]:
         names = [argument.name for argument in function.signature.input_arg]
-        body = Graph(GraphDef(node=[*(NodeDef(name=name) for name in names), *function.node_def]))
+        body = Graph.of_function(function)
         nodes = body.dependencies(body.nodes)
         value = self._run(nodes, {n: {0: v} for n, v in zip(names, inputs, strict=True)}, {})
         return dict(enumerate(value(function.ret[r.name]) for r in function.signature.output_arg))

@@ -7,14 +7,15 @@ from fedbeam.checkpoints.tensors import require_specs, specs_of
 from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
 from fedbeam.compat.tensorflow import op_definition
 from fedbeam.compression import gunzip
-from fedbeam.engine.graphs.graph import Graph
+from fedbeam.engine.graphs.callbacks import APPENDING_OPS
+from fedbeam.engine.graphs.graph import Graph, bodies
 from fedbeam.engine.graphs.noise import Noise
+from fedbeam.engine.graphs.portability import require_portable
 from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.plans.base import Plan, refusals
 from fedbeam.errors import CheckpointError, DataError, PlanError
 from fedbeam.privacy.seeds import Seed
-
-_APPEND_OPS = {"AppendSlices", "MergeAppendedSlices"}
+from fedbeam.protos.graphs_pb2 import GraphDef
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +42,14 @@ class PlanReport:
 
 def check_plan(plan: Plan) -> PlanReport:
     """Returns a description of the plan, or raises PlanError if it cannot run."""
+    graphs = {graph for graph, _ in plan.roles.values()}
     with refusals(plan.name):
-        for graph in {graph for graph, _ in plan.roles.values()}:
+        client = Graph(GraphDef.FromString(plan.message.client_graph_bytes.value))
+        for graph in graphs:
             _check_ops(graph)
+    require_portable(client, f"{plan.name} cannot run: its client graph")
+    for graph in graphs:
+        require_portable(graph, f"{plan.name} cannot run: its server graph")
     aggregation, state = plan.aggregation, plan.state
     with refusals(plan.name):
         for spec in [*aggregation.inputs.values(), *state.values()]:
@@ -89,18 +95,13 @@ def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
 
 
 def _check_ops(graph: Graph) -> None:
-    ops = _ops(graph) - {SERVE_SLICES, *graph.functions}
-    if appending := sorted(ops & _APPEND_OPS):
-        raise PlanError(
-            f"it uses {appending[0]}, and fedbeam does not read appended checkpoints yet"
-        )
+    ops = _ops(graph) - {SERVE_SLICES, *APPENDING_OPS, *graph.functions}
     if unknown := sorted(op for op in ops if not op_definition(op).name):
         raise PlanError(f"its server graph uses unknown custom ops: {', '.join(unknown)}")
 
 
 def _ops(graph: Graph) -> set[str]:
-    bodies = [graph.nodes.values(), *(function.node_def for function in graph.functions.values())]
-    return {node.op for body in bodies for node in body}
+    return {node.op for _, body in bodies(graph.definition) for node in body}
 
 
 def _types(specs: dict[str, TensorSpec]) -> dict[str, str]:

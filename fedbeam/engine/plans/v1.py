@@ -103,6 +103,10 @@ class V1Plan(Plan):
     def _find_roles(self) -> Roles:
         ops, savepoint = self.ops, self.message.server_savepoint
         graph = Graph(GraphDef.FromString(self.message.server_graph_bytes.value))
+        for node in graph.dependencies([ops.read_update.before_restore_op]):
+            if node.op == "MergeAppendedSlices":  # Our reader has joined an upload's chunks.
+                node.op = "NoOp"
+                del node.input[0]
         channels = ops.read_aggregated_update.side_channel_tensors.values()
         shard = [ops.phase_init_op, *_accumulate_ops(ops), *_partial_ops(ops)]
         shard += [*_feeds(ops.write_intermediate_update), *(c.restore_name for c in channels)]
