@@ -22,6 +22,7 @@ from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, round_result
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
+from fedbeam.steps.schedule import require_due
 from fedbeam.storage import Location, StorageOptions, open_folder
 from fedbeam.transforms.round import RunRound, passes_of
 
@@ -44,6 +45,8 @@ def run_round(
     updates: Location | None = None,
     options: BeamOptions = None,
     *,
+    goal: int | None = None,
+    deadline: float | None = None,
     exclude: Collection[str] = (),
     storage_options: StorageOptions = None,
     progress: Progress | None = None,
@@ -55,17 +58,19 @@ def run_round(
         round: The round's number. If that round is committed, its result is returned.
         updates: A folder of uploads, in place of the run's own. It needs `round`.
         options: Beam's options.
+        goal: The number of uploads to wait for.
+        deadline: The seconds after the last commit from which the run's `min_clients` will do.
         exclude: The names of clients to leave out.
         storage_options: Arguments for the fsspec file system.
         progress: Called now and then with how many shards are folded, and how many there are.
 
     Raises:
-        NotReadyError: The round has too few good uploads.
+        NotReadyError: The round has too few good uploads, or neither `goal` nor `deadline` is met.
         FedbeamError: Anything else went wrong, and the message says what to do.
     """
     launcher = Launcher(options)
     launcher.require_runnable(*(open_folder(each) for each in (run, updates) if each))
-    begun = _begin(run, round, updates, exclude, storage_options)
+    begun = _begin(run, round, updates, exclude, storage_options, goal, deadline)
     return run_attempt(begun, launcher, progress) if isinstance(begun, Attempt) else begun
 
 
@@ -75,6 +80,8 @@ def submit_round(
     updates: Location | None = None,
     options: BeamOptions = None,
     *,
+    goal: int | None = None,
+    deadline: float | None = None,
     exclude: Collection[str] = (),
     storage_options: StorageOptions = None,
 ) -> SubmittedRound | RoundResult:
@@ -85,7 +92,7 @@ def submit_round(
             "--no-wait needs --runner=DataflowRunner: any other job ends with this process."
         )
     launcher.require_reachable(*(open_folder(each) for each in (run, updates) if each))
-    begun = _begin(run, round, updates, exclude, storage_options)
+    begun = _begin(run, round, updates, exclude, storage_options, goal, deadline)
     if not isinstance(begun, Attempt):
         return begun
     try:
@@ -121,6 +128,8 @@ def _begin(
     updates: Location | None,
     exclude: Collection[str],
     storage_options: StorageOptions,
+    goal: int | None = None,
+    deadline: float | None = None,
 ) -> Attempt | RoundResult:
     """Lists the round's uploads and begins an attempt, unless the round is committed."""
     if updates is not None and round is None:
@@ -143,6 +152,8 @@ def _begin(
             listing = list_uploads(folder)
             if updates is not None:
                 lineage.require_uncounted(run, round, folder, listing)
+            if goal is not None or deadline is not None:
+                require_due(run, round, listing, exclude, goal, deadline)
             return Attempt.begin(run, round, run.source_name(folder), listing, exclude)
     except FedbeamError:
         if not run.is_committed(round):  # Or else a rival was faster, and expired its uploads.

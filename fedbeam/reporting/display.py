@@ -8,6 +8,7 @@ _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 _MOST_ELEMENTS = 16
 _QUALITY = re.compile("loss|acc|auc|error|precision|recall|perplexity|f1", re.IGNORECASE)
+_PLAINEST = re.compile(r"(\A|/|train_|training_)(loss|acc|accuracy)\Z", re.IGNORECASE)
 _BOOKKEEPING = re.compile(r"total_rounds|(num_batches|update_non_finite)\Z")
 
 
@@ -35,7 +36,12 @@ def tells_quality(name: str) -> bool:
 
 def by_interest(names: Iterable[str]) -> list[str]:
     """Returns each name once: first those of the model's quality, and last the bookkeeping."""
-    return sorted(set(names), key=lambda n: (bool(_BOOKKEEPING.search(n)), not tells_quality(n), n))
+
+    def rank(name: str) -> tuple:
+        is_bookkeeping = bool(_BOOKKEEPING.search(name))
+        return is_bookkeeping, not tells_quality(name), not _PLAINEST.search(name), name
+
+    return sorted(set(names), key=rank)
 
 
 def main_metrics(rounds: Iterable[dict[str, Any]], count: int) -> dict[str, str]:

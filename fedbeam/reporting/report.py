@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import importlib.resources
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jinja2
@@ -11,7 +12,8 @@ import jinja2
 from fedbeam.errors import FedbeamError, RunError, UsageError
 from fedbeam.reporting import charts
 from fedbeam.reporting.display import by_interest, curves, main_metrics, tells_quality
-from fedbeam.reporting.status import RejectionTally, find_concerns, read_evaluations, read_results
+from fedbeam.reporting.gaps import latest_by_name
+from fedbeam.reporting.status import RejectionTally, list_concerns, read_evaluations, read_results
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, committed_rounds
 from fedbeam.runs.lineage import ancestors, run_name
@@ -21,8 +23,11 @@ from fedbeam.storage import Location, StorageOptions
 from fedbeam.text import printable
 
 _CONCERNS_SHOWN, _REASONS_SHOWN, _HEADLINE_METRICS = 8, 20, 2
+# A chart takes 50 ms, and a row of a table next to nothing.
+_METRICS_DRAWN, _METRICS_LISTED = 24, 1000
+_JOINT = re.compile(r"(?<=[/_.:-])|(?<=[a-z])(?=[A-Z])")
 
-
+_EVALUATED = "Evaluated "
 _SECTIONS = _QUALITY, _ROUNDS, _OTHER = "Model quality", "Rounds", "Other metrics"
 
 
@@ -33,6 +38,8 @@ class Topic:
     section: str
     title: str
     detail: str
+    prefix: str = ""
+    """What sets an evaluation's metric apart from the clients' own."""
 
 
 _MOVED = Topic(_ROUNDS, "How far the model moved", "L2 distance from the round before")
@@ -54,24 +61,35 @@ class History:
             self.rejections.add(result)
             self.rounds.append(dataclasses.replace(result, rejected=None))
         self.evaluations = read_evaluations(run)
+        self._entries = {
+            _EVALUATED: [(each.round, each.name, each.metrics) for each in self.evaluations],
+            "": [(result.round, "", result.metrics) for result in self.rounds],
+        }
 
-    def curves(self) -> dict[Topic, dict[str, charts.Curve]]:
-        """Returns each topic's curves, by label."""
+    def latest(self) -> dict[Topic, tuple[int, Any]]:
+        """Returns each metric's last round and value, the most telling metric first."""
+        found = {}
+        for prefix, entries in self._entries.items():
+            last = {
+                name: (n, value) for n, _, metrics in entries for name, value in metrics.items()
+            }
+            for name in by_interest(last):
+                section = _QUALITY if tells_quality(name) else _OTHER
+                found[Topic(section, prefix + name.rpartition("/")[2], name, prefix)] = last[name]
+        return found
+
+    def curves(self, metrics: Iterable[Topic]) -> dict[Topic, dict[str, charts.Curve]]:
+        """Returns the curves of these metrics and of the rounds themselves, by label."""
         found: dict[Topic, dict[str, charts.Curve]] = {}
-        for round, topic, label, value in self._values():
+        for round, topic, label, value in self._values(metrics):
             for suffix, number in ({} if value is None else curves(value)).items():
                 found.setdefault(topic, {}).setdefault(label + suffix, {})[round] = number
         return found
 
-    def _values(self) -> Iterator[tuple[int, Topic, str, Any]]:
-        evaluated = [(each.round, each.name, each.metrics) for each in self.evaluations]
-        trained = [(result.round, "", result.metrics) for result in self.rounds]
-        for prefix, entries in (("Evaluated ", evaluated), ("", trained)):
-            for name in by_interest(name for *_, metrics in entries for name in metrics):
-                section = _QUALITY if tells_quality(name) else _OTHER
-                topic = Topic(section, prefix + name.rpartition("/")[2], name)
-                for round, label, metrics in entries:
-                    yield round, topic, label, metrics.get(name)
+    def _values(self, topics: Iterable[Topic]) -> Iterator[tuple[int, Topic, str, Any]]:
+        for topic in topics:
+            for round, label, metrics in self._entries[topic.prefix]:
+                yield round, topic, label, metrics.get(topic.detail)
         for result in self.rounds:
             yield from ((result.round, *value) for value in _round_values(result))
 
@@ -115,9 +133,11 @@ def report(
     with contextlib.suppress(FedbeamError):  # An ancestor that cannot be read ends the line.
         line.extend(ancestors(opened))
     history = History(opened)
-    concerns = list(find_concerns(history.rounds))
+    concerns = list_concerns(opened, history.rounds, history.evaluations)
     rejections = history.rejections.commonest_first()
     shown = rejections[:_REASONS_SHOWN]
+    drawn_over = _parent_history(line, parent)
+    drawn, listed = _choose_metrics(history, drawn_over)
     page = _template().render(
         info=opened.info,
         config=opened.config(),
@@ -127,13 +147,16 @@ def report(
             count: sum(getattr(result.commit.counts, count) for result in history.rounds)
             for count in ("accepted", "rejected")
         },
-        **_last_metrics(history),
+        headline=list(_headline(history)),
+        listed=listed[:_METRICS_LISTED],
+        unlisted=len(listed[_METRICS_LISTED:]),
         concerns=concerns[-_CONCERNS_SHOWN:],
         earlier_concerns=len(concerns[:-_CONCERNS_SHOWN]),
         sections=_SECTIONS,
         charts=_charts(
             history,
-            _parent_history(line, parent),
+            drawn_over,
+            drawn,
             [concern.round for concern in concerns[-_CONCERNS_SHOWN:]],
         ),
         rejections=shown if client_names else [dataclasses.replace(g, clients=[]) for g in shown],
@@ -159,32 +182,58 @@ def _parent_history(line: list[Run], wanted: bool | None) -> History | None:
     return History(found[0])
 
 
+def _choose_metrics(
+    history: History, parent: History | None
+) -> tuple[list[Topic], list[tuple[Topic, int, str]]]:
+    """Returns the metrics to draw, and for each of the others its last round and value."""
+    own = history.latest()
+    latest = own | {
+        t: last for t, last in (parent.latest() if parent else {}).items() if t not in own
+    }
+    kinds: dict[tuple[str, str], list[Topic]] = {}
+    for topic in (topic for topic in latest if curves(latest[topic][1])):
+        kinds.setdefault((topic.section, topic.prefix), []).append(topic)
+    # Each kind takes its turn, so that an accuracy for each class does not crowd out the loss.
+    turns = {topic: turn for kind in kinds.values() for turn, topic in enumerate(kind)}
+    drawn = set(sorted(turns, key=turns.__getitem__)[:_METRICS_DRAWN])
+    listed = [
+        (topic, round, f"{value:.6g}" if isinstance(value, float) else str(value))
+        for topic, (round, value) in own.items()
+        if topic not in drawn
+    ]
+    return [topic for topic in latest if topic in drawn], listed
+
+
 def _charts(
-    history: History, parent: History | None, marked_rounds: list[int]
+    history: History, parent: History | None, metrics: list[Topic], marked_rounds: list[int]
 ) -> list[tuple[Topic, charts.Chart]]:
-    own, inherited = history.curves(), parent.curves() if parent else {}
+    own, inherited = history.curves(metrics), parent.curves(metrics) if parent else {}
     return [
         (topic, charts.draw(own.get(topic, {}), inherited.get(topic, {}), marked_rounds))
         for topic in own | inherited
     ]
 
 
-def _last_metrics(history: History) -> dict[str, Any]:
-    metrics = history.rounds[-1].metrics if history.rounds else {}
-    drawn = {name: curves(value) for name, value in metrics.items()}
-    numbers = {name: found[""] for name, found in drawn.items() if "" in found}
-    short_names = main_metrics([numbers], _HEADLINE_METRICS)
-    return {
-        "headline": {short: numbers[name] for name, short in short_names.items()},
-        "texts": {n: str(metrics[n]) for n in by_interest(metrics) if not drawn[n]},
-    }
+def _headline(history: History) -> Iterator[tuple[str, float, str]]:
+    """Yields the label, value and source of the main metrics: the evaluated ones lead."""
+    sources = [
+        ("evaluated", each.metrics, f"{each.name}, round {each.round}")
+        for each in latest_by_name(history.evaluations)[:1]
+    ]
+    sources += [("", last.metrics, "as clients report it") for last in history.rounds[-1:]]
+    for kind, metrics, source in sources:
+        drawn = {name: curves(value) for name, value in metrics.items()}
+        numbers = {name: found[""] for name, found in drawn.items() if "" in found}
+        for name, short in main_metrics([numbers], _HEADLINE_METRICS).items():
+            label = kind or ("training" if history.evaluations and "train" not in short else "")
+            yield f"{label} {short}".strip(), numbers[name], source
 
 
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(count="{:,}".format, printable=printable)
+    environment.filters.update(count="{:,}".format, printable=printable, words=_JOINT.split)
     page = importlib.resources.files("fedbeam.reporting") / "report.html"
     return environment.from_string(page.read_text("utf-8"))
 

@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 
 from fedbeam.errors import CorruptRunError, StorageError
 from fedbeam.reporting.display import first_non_finite
+from fedbeam.reporting.gaps import find_gaps
 from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.evaluations import Evaluation, list_evaluations, read_evaluation
 from fedbeam.runs.expiry import Expiry
@@ -98,6 +99,7 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
     counted = kept if all else list(_quick_to_list(kept))
     late: dict[int, int | None] = dict.fromkeys(result.round for result in rounds)
     late.update(read_many(opened, lambda commit: _count_late(opened, commit), counted))
+    evaluations = read_evaluations(opened, None if all else _RECENT_ROUNDS)
     return Status(
         info=opened.info,
         config=opened.config(),
@@ -106,8 +108,8 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
         rounds=rounds,
         late=late,
         rejections=tally.commonest_first(),
-        concerns=list(find_concerns(rounds)),
-        evaluations=read_evaluations(opened, None if all else _RECENT_ROUNDS),
+        concerns=list_concerns(opened, rounds, evaluations),
+        evaluations=evaluations,
     )
 
 
@@ -210,6 +212,14 @@ class RejectionTally:
 
     def commonest_first(self) -> list[Rejections]:
         return sorted(self._groups.values(), key=lambda group: (-group.count, group.reason))
+
+
+def list_concerns(
+    run: Run, rounds: Sequence[RoundResult], evaluations: Sequence[Evaluation]
+) -> list[Concern]:
+    """Returns the signs of trouble in these rounds and evaluations, in the rounds' order."""
+    gaps = (Concern(*gap) for gap in find_gaps(run, evaluations))
+    return sorted([*find_concerns(rounds), *gaps], key=lambda concern: concern.round)
 
 
 def find_concerns(rounds: Sequence[RoundResult]) -> Iterator[Concern]:

@@ -1,12 +1,14 @@
 """TensorBoard's event files, made from a run's history.
 
 A file's bytes depend on the history alone, and a later round only adds to their end. So a restart,
-or a second writer, repeats what is there and doubles no point.
+or a second writer, repeats what is there and doubles no point. Each evaluation has a subfolder,
+which TensorBoard draws as a run of its own.
 """
 
+import collections
 import datetime
-import os
 import re
+from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 
@@ -14,6 +16,7 @@ from fedbeam.errors import StorageError, UsageError
 from fedbeam.formats.tfrecord import encode_record
 from fedbeam.reporting.display import curves
 from fedbeam.reporting.status import read_many
+from fedbeam.runs.evaluations import list_evaluations, read_evaluation
 from fedbeam.runs.history import committed_rounds, read_metrics
 from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
@@ -40,9 +43,28 @@ class EventFiles:
         # Every file but the last is complete.
         self._first = max((int(match[2]) for match in found), default=0)
         self._records: list[bytes] = []
+        self._evaluated: dict[tuple[int, str], bytes] = {}
 
     def update(self) -> None:
-        """Adds the committed rounds that are not there yet."""
+        """Adds the committed rounds and the evaluations that are not there yet."""
+        self._add_rounds()
+        self._add_evaluations()
+
+    def _add_evaluations(self) -> None:
+        new = [key for key in list_evaluations(self._run) if key not in self._evaluated]
+        read = read_many(self._run, lambda key: read_evaluation(self._run, *key), new)
+        evaluated = self._evaluated | {
+            (each.round, each.name): _scalars(each.round, each.evaluated_at, each.metrics)
+            for each in read
+        }
+        by_name = collections.defaultdict(list)
+        for (_, name), record in sorted(evaluated.items()):
+            by_name[name].append(record)
+        for name in {name for _, name in new}:
+            self._write(f"evaluation-{name}/", 0, by_name[name])
+        self._evaluated = evaluated
+
+    def _add_rounds(self) -> None:
         rounds = committed_rounds(self._run)
         self._first = max(self._first, rounds.start)
         while True:
@@ -50,7 +72,7 @@ class EventFiles:
             missing = range(self._first + len(self._records), min(stop, rounds.stop))
             if missing or not self._records:  # Even with no rounds, a bad folder shows at once.
                 records = [*self._records, *read_many(self._run, self._round_record, missing)]
-                self._write(records)
+                self._write("", self._first, records)
                 self._records = records
             if rounds.stop <= stop:
                 return
@@ -66,16 +88,12 @@ class EventFiles:
             "fedbeam/seconds": commit.seconds,
             "fedbeam/moved": commit.moved,
         }
-        event = Event(step=round, wall_time=_timestamp(commit.committed_at))
-        for name, value in values.items():
-            for suffix, number in ({} if value is None else curves(value)).items():
-                event.summary.value.add(tag=name + suffix, simple_value=number)
-        return _framed(event)
+        return _scalars(round, commit.committed_at, values)
 
-    def _write(self, records: list[bytes]) -> None:
+    def _write(self, subfolder: str, first: int, records: list[bytes]) -> None:
         info = self._run.info
         created = _timestamp(info.created_at)
-        name = f"events.out.tfevents.{int(created)}.fedbeam-{info.id}-{self._first:09d}"
+        name = f"{subfolder}events.out.tfevents.{int(created)}.fedbeam-{info.id}-{first:09d}"
         data = _framed(Event(wall_time=created, file_version="brain.Event:2")) + b"".join(records)
         if not (self.folder.is_local and self.folder.exists(name)):
             self.folder.write(name, data, durable=False)
@@ -83,12 +101,23 @@ class EventFiles:
         # In place, since TensorBoard keeps a local file open and would not see it replaced.
         try:
             with open(self.folder.locate(name), "r+b") as file:
-                file.write(data[file.seek(0, os.SEEK_END) :])
+                present = file.read()
+                file.write(data[len(present) :])
+            if present[: len(data)] != data[: len(present)]:  # An earlier round was evaluated.
+                self.folder.write(name, data, durable=False)
         except OSError as error:
             raise StorageError(
                 f"Cannot add to {self.folder.locate(name)}: {error.strerror}. "
                 "Check its permissions, and the space on its disk."
             ) from None
+
+
+def _scalars(round: int, time: str, values: dict[str, Any]) -> bytes:
+    event = Event(step=round, wall_time=_timestamp(time))
+    for name, value in values.items():
+        for suffix, number in ({} if value is None else curves(value)).items():
+            event.summary.value.add(tag=name + suffix, simple_value=number)
+    return _framed(event)
 
 
 def _framed(event: Event) -> bytes:

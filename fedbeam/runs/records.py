@@ -231,9 +231,16 @@ def load_with_hash(
 
 
 def damaged(where: str) -> CorruptRunError:
+    remedy = "fork the run from an earlier round."
+    if where.endswith("/run.json"):  # A fork would have to read it.
+        remedy = (
+            "start another run from its last round N, with `fedbeam init NEW --plan RUN/plan.pb "
+            "--checkpoint RUN/rounds/N/savepoint.ckpt` or, for a model, `fedbeam init NEW --model "
+            "RUN/clients/N+1/model.safetensors`. That run's privacy totals start again from zero."
+        )
     return CorruptRunError(
         f"{where} is damaged: it changed after it was written. Restore it from a backup, "
-        "or fork the run from an earlier round."
+        f"or {remedy}"
     )
 
 

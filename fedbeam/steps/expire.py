@@ -1,13 +1,17 @@
 """Deletes a run's old data."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection
 
-from fedbeam.errors import UsageError
-from fedbeam.runs import commits
+from fedbeam.errors import StorageError, UsageError
+from fedbeam.runs import commits, paths
 from fedbeam.runs.expiry import ExpiredFiles, Expiry, find_expired
 from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
+
+# Until a call has returned the folders outside the run, this marks the first round of them.
+_UNTOLD = "untold-"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +68,18 @@ def expire(
         uploads=max(head.round - keep_uploads, before.uploads),
         savepoints=max(head.round - (keep_savepoints or head.round + 1), before.savepoints),
     )
-    if yes:
-        commits.finish_publishing(opened, head.round)
-        expiry.write(opened)
-    newly = range(max(before.uploads, opened.info.first_round) + 1, expiry.uploads + 1)
+    marks = [mark for mark in opened.folder.children(paths.EXPIRED) if mark.startswith(_UNTOLD)]
+    first = max(before.uploads, opened.info.first_round) + 1
+    first = min([first, *paths.numbers(mark.removeprefix(_UNTOLD) for mark in marks)])
+    newly = range(first, expiry.uploads + 1)
     sources = (opened.resolve(opened.commit(round).uploads) for round in newly)
     outside = [str(folder) for folder in sources if opened.folder.relative_path(folder) is None]
+    if yes:
+        commits.finish_publishing(opened, head.round)
+        if outside:
+            marks.append(f"{_UNTOLD}{first:06d}")
+            opened.folder.write(f"{paths.EXPIRED}/{marks[-1]}", b"")
+        expiry.write(opened)
     # What was deleted before, such as each round's partial sums, may live on as old versions.
     view = opened.folder.with_old_versions()
     opened = dataclasses.replace(opened, folder=view or opened.folder)
@@ -85,7 +95,12 @@ def expire(
             expired.append(Expired(files.kind, files.round, files.path, len(sizes), sum(sizes)))
         if yes:
             kept |= opened.folder.erase(files.path, files.names)
-    return ExpireResult(yes, expired, outside, kept, versions_unknown=view is None)
+    if yes and marks:
+        with contextlib.suppress(StorageError):  # At worst, the folders are named once more.
+            opened.folder.delete(paths.EXPIRED, set(marks))
+    return ExpireResult(
+        yes, expired, list(dict.fromkeys(outside)), kept, versions_unknown=view is None
+    )
 
 
 def _sizes(run: Run, files: ExpiredFiles) -> Collection[int]:

@@ -16,7 +16,7 @@ from airflow_dag import fedbeam_rounds
 dag = fedbeam_rounds()
 for task in dag.tasks:
     task.retries = 0
-dag.get_task("wait_for_uploads").timeout = 0
+dag.get_task("run_round").timeout = 0
 for day in map(int, sys.argv[1:]):
     run = dag.test(logical_date=datetime.datetime(2020, 1, day, tzinfo=datetime.UTC))
     failed = [each.task_id for each in run.get_task_instances() if each.state == "failed"]
@@ -57,7 +57,10 @@ def test_retries_and_backfills_never_advance_twice(tmp_path, expected):
 
     assert run_days(1, 1) == ["success"] * 2
     assert folder.children("rounds") == {"000000", "000001"}
-    assert run_days(2, 1, 3) == ["success", "success", "failed wait_for_uploads"]
+    assert run_days(2, 1, 3) == ["success", "success", "failed run_round"]
     assert folder.children("rounds") == {"000000", "000001", "000002"}
     assert folder.children("uploads") == {"000002", "000003"}
     assert savepoint(folder) == expected
+    settings["FEDBEAM_DEADLINE"] = "1s"
+    assert run_days(3) == ["success"]
+    assert "000003" in folder.children("rounds")

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -131,3 +132,17 @@ def test_uploads_behind_a_link_are_not_reported_as_deleted(tmp_path):
     assert result.outside == [str(disk / "000001")]
     assert "uploads" not in [each.kind for each in result.expired]
     assert len(snapshot(disk)) == 5
+
+
+def test_folders_outside_the_run_are_named_after_a_kill_and_then_no_more(tmp_path, monkeypatch):
+    run = CASE.init(tmp_path / "run")
+    outside = [str(shutil.copytree(CASE.updates(n), tmp_path / str(n))) for n in (1, 2)]
+    for round, folder in enumerate(outside, 1):
+        fedbeam.run_round(run, round, folder)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("fedbeam.steps.expire._sizes", lambda *_: sys.exit())
+        fedbeam.expire(run, keep_uploads=0, yes=True)
+
+    named = [fedbeam.expire(run, keep_uploads=0, yes=yes).outside for yes in (False, True, True)]
+
+    assert named == [outside, outside, []]

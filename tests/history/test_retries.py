@@ -101,3 +101,17 @@ def test_a_run_of_format_1_opens_whole(tmp_path, cli):
         read_tensors(savepoint_path(run, 3))["server"]
         > read_tensors(savepoint_path(run, 2))["server"]
     )
+
+
+def test_the_advice_for_a_damaged_run_json_works(tmp_path, cli):
+    run = Case("fedavg_momentum-v2").train(tmp_path / "run", rounds=1)
+    weights = fedbeam.load_weights(run)
+    (run / "run.json").write_text("{")
+
+    advice = cli("status", run).err
+
+    assert "fork" not in advice.replace(str(run), "")
+    command = advice.split("`")[1].replace("/N/", "/000001/").split()[1:]
+    words = (w.replace("RUN", str(run)).replace("NEW", str(tmp_path / "new")) for w in command)
+    assert cli(*words, "--min-clients", 1).status == 0
+    assert str(fedbeam.load_weights(tmp_path / "new")) == str(weights)

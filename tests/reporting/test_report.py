@@ -73,3 +73,23 @@ def test_the_report_replaces_no_file_of_the_run(run, cli):
 
     assert cli("report", run, "--out", run / "run.json").status == 2
     assert (run / "run.json").read_bytes() == before
+
+
+def test_many_metrics_get_few_charts_and_long_names_wrap_between_words(run, tmp_path):
+    long = "validation_sparse_categorical_accuracy"
+    many = {f"class_{n}_recall": n / 2000 for n in range(2000)} | {long: 1, "a" * 300: 2}
+    extend(run, 4, lambda round: {f"a/{long}": 1, "seconds": 3, "loss": 1} | many)
+    fedbeam.report(run, out := tmp_path / "report.html")
+    word_counts = """element => [...element.childNodes].filter(node => node.data).map(node => {
+        const range = document.createRange()
+        range.selectNode(node)
+        return range.getClientRects().length
+    })"""
+
+    with browser.opened(out, browser.PHONE) as page:
+        titles, text = page.locator("figure b").all_inner_texts(), page.inner_text("body")
+        assert page.locator(".fact .name").last.evaluate(word_counts) == [1] * 4
+        assert page.evaluate("document.documentElement.scrollWidth") <= browser.PHONE
+
+    assert len(titles) < 32 and {long, "seconds", "loss"} < set(titles)
+    assert "class_1500_recall\t4\t0.75" in text and " more. fedbeam status" in text

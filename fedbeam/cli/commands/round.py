@@ -1,7 +1,8 @@
 """Run one round as one Beam job.
 
 It is safe to run again after any failure. A scheduler should pass --round, so that a retry
-reports the committed round and does not start the next.
+reports the committed round and does not start the next. With --goal or --deadline, the exit status
+is 75 until one of them is met.
 """
 
 import argparse
@@ -22,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--round", type=shared.positive, metavar="N", help="default: the open one")
     parser.add_argument(
         "--updates", metavar="URI", help="a folder in place of RUN/uploads/N; needs --round"
+    )
+    parser.add_argument("--goal", type=shared.positive, metavar="K", help="wait for K uploads")
+    parser.add_argument(
+        "--deadline",
+        type=shared.duration,
+        metavar="20h",
+        help="this long after the last commit, --min-clients uploads will do",
     )
     shared.add_exclude(parser, "clients to leave out")
     parser.add_argument(
