@@ -55,7 +55,9 @@ class ExpiredFiles:
     names: tuple[str, ...] | None = None
 
 
-def find_expired(run: Run, expiry: Expiry, last_round: int) -> Iterator[ExpiredFiles]:
+def find_expired(
+    run: Run, expiry: Expiry, before: Expiry, last_round: int
+) -> Iterator[ExpiredFiles]:
     """Yields the files to delete, in order: a round's record goes only after its uploads."""
 
     def folders(kind: Kind, prefix: str, through: int) -> Iterator[ExpiredFiles]:
@@ -72,14 +74,24 @@ def find_expired(run: Run, expiry: Expiry, last_round: int) -> Iterator[ExpiredF
     yield from folders("records and seeds", paths.IMPORTS, expiry.uploads)
     yield from folders("abandoned attempts", paths.SCRATCH, expiry.uploads)
     if expiry.savepoints >= 0:
-        for path in sorted(run.folder.list(paths.ROUNDS)):
-            folder, _, name = path.partition("/")
-            for round in paths.numbers([folder] if name.startswith("savepoint.") else []):
-                if round <= expiry.savepoints:
-                    yield ExpiredFiles("savepoints", round, f"{paths.ROUNDS}/{folder}", (name,))
+        yield from reversed(list(_savepoints(run, expiry.savepoints, before.savepoints)))
         yield from folders("savepoints", paths.STATE, expiry.savepoints + 1)
         yield from folders("client files", paths.CLIENTS, expiry.savepoints + 1)
     yield from _abandoned(run, range(expiry.uploads + 1, last_round + 1))
+
+
+def _savepoints(run: Run, last: int, marked: int) -> Iterator[ExpiredFiles]:
+    """Yields the savepoints from round `last` back, without looking at every round.
+
+    They are deleted oldest first, so below a `marked` round that has none, none is left.
+    """
+    for round in range(last, run.info.first_round - 1, -1):
+        folder = paths.numbered(paths.ROUNDS, round)
+        names = tuple(name for name in run.folder.list(folder) if name.startswith("savepoint."))
+        if names:
+            yield ExpiredFiles("savepoints", round, folder, names)
+        elif round <= marked:
+            return
 
 
 def _uploads_elsewhere_in_the_run(run: Run, round: int) -> Iterator[ExpiredFiles]:

@@ -85,7 +85,7 @@ def expire(
     opened = dataclasses.replace(opened, folder=view or opened.folder)
     expired = []
     kept: dict[str, str | None] = {}
-    for files in list(find_expired(opened, expiry, head.round)):
+    for files in list(find_expired(opened, expiry, before, head.round)):
         sizes = _sizes(opened, files)
         real = opened.open_beside(opened.folder.locate(files.path))  # It may be behind a link.
         if opened.folder.relative_path(real) is None:

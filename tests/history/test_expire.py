@@ -9,6 +9,7 @@ from fedbeam.errors import RunError, StorageError
 from fedbeam.pipelines.round import run_attempt
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.storage.local import LocalFolder
+from tests.reporting.histories import extend
 from tests.support.corpus import Case, snapshot
 
 CASE = Case("fedavg_momentum-v2")
@@ -146,3 +147,18 @@ def test_folders_outside_the_run_are_named_after_a_kill_and_then_no_more(tmp_pat
     named = [fedbeam.expire(run, keep_uploads=0, yes=yes).outside for yes in (False, True, True)]
 
     assert named == [outside, outside, []]
+
+
+def test_an_idle_expiry_lists_no_more_in_a_long_run_than_in_a_short_one(run, monkeypatch):
+    def idle_listing():
+        fedbeam.expire(run, keep_uploads=1, keep_savepoints=1, yes=True)
+        found, listing = [], LocalFolder.list
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalFolder, "list", lambda *a: found.append(listing(*a)) or found[-1])
+            assert not fedbeam.expire(run, keep_uploads=1, keep_savepoints=1, yes=True).expired
+        return len(found) + sum(map(len, found))
+
+    short = idle_listing()
+    extend(run, 60)
+
+    assert idle_listing() <= short
