@@ -1,6 +1,7 @@
 from fedbeam.protos import tensors_pb2 as _tensors_pb2
 from google.protobuf import any_pb2 as _any_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -51,14 +52,76 @@ class ClientOnlyPlan(_message.Message):
     def __init__(self, graph: _Optional[bytes] = ..., phase: _Optional[_Union[ClientPhase, _Mapping]] = ..., tensorflow_config_proto: _Optional[_Union[_any_pb2.Any, _Mapping]] = ..., tflite_graph: _Optional[bytes] = ...) -> None: ...
 
 class ClientPhase(_message.Message):
-    __slots__ = ("name", "tensorflow_spec", "federated_compute")
+    __slots__ = ("name", "tensorflow_spec", "federated_compute", "federated_example_query", "example_query_spec")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TENSORFLOW_SPEC_FIELD_NUMBER: _ClassVar[int]
     FEDERATED_COMPUTE_FIELD_NUMBER: _ClassVar[int]
+    FEDERATED_EXAMPLE_QUERY_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLE_QUERY_SPEC_FIELD_NUMBER: _ClassVar[int]
     name: str
     tensorflow_spec: TensorflowSpec
     federated_compute: FederatedComputeIORouter
-    def __init__(self, name: _Optional[str] = ..., tensorflow_spec: _Optional[_Union[TensorflowSpec, _Mapping]] = ..., federated_compute: _Optional[_Union[FederatedComputeIORouter, _Mapping]] = ...) -> None: ...
+    federated_example_query: FederatedExampleQueryIORouter
+    example_query_spec: ExampleQuerySpec
+    def __init__(self, name: _Optional[str] = ..., tensorflow_spec: _Optional[_Union[TensorflowSpec, _Mapping]] = ..., federated_compute: _Optional[_Union[FederatedComputeIORouter, _Mapping]] = ..., federated_example_query: _Optional[_Union[FederatedExampleQueryIORouter, _Mapping]] = ..., example_query_spec: _Optional[_Union[ExampleQuerySpec, _Mapping]] = ...) -> None: ...
+
+class ExampleQuerySpec(_message.Message):
+    __slots__ = ("example_queries",)
+    class OutputVectorSpec(_message.Message):
+        __slots__ = ("vector_name", "data_type")
+        class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            UNSPECIFIED: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+            INT32: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+            INT64: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+            BOOL: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+            FLOAT: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+            DOUBLE: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+            BYTES: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+            STRING: _ClassVar[ExampleQuerySpec.OutputVectorSpec.DataType]
+        UNSPECIFIED: ExampleQuerySpec.OutputVectorSpec.DataType
+        INT32: ExampleQuerySpec.OutputVectorSpec.DataType
+        INT64: ExampleQuerySpec.OutputVectorSpec.DataType
+        BOOL: ExampleQuerySpec.OutputVectorSpec.DataType
+        FLOAT: ExampleQuerySpec.OutputVectorSpec.DataType
+        DOUBLE: ExampleQuerySpec.OutputVectorSpec.DataType
+        BYTES: ExampleQuerySpec.OutputVectorSpec.DataType
+        STRING: ExampleQuerySpec.OutputVectorSpec.DataType
+        VECTOR_NAME_FIELD_NUMBER: _ClassVar[int]
+        DATA_TYPE_FIELD_NUMBER: _ClassVar[int]
+        vector_name: str
+        data_type: ExampleQuerySpec.OutputVectorSpec.DataType
+        def __init__(self, vector_name: _Optional[str] = ..., data_type: _Optional[_Union[ExampleQuerySpec.OutputVectorSpec.DataType, str]] = ...) -> None: ...
+    class ExampleQuery(_message.Message):
+        __slots__ = ("example_selector", "output_vector_specs")
+        class OutputVectorSpecsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: ExampleQuerySpec.OutputVectorSpec
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ExampleQuerySpec.OutputVectorSpec, _Mapping]] = ...) -> None: ...
+        EXAMPLE_SELECTOR_FIELD_NUMBER: _ClassVar[int]
+        OUTPUT_VECTOR_SPECS_FIELD_NUMBER: _ClassVar[int]
+        example_selector: ExampleSelector
+        output_vector_specs: _containers.MessageMap[str, ExampleQuerySpec.OutputVectorSpec]
+        def __init__(self, example_selector: _Optional[_Union[ExampleSelector, _Mapping]] = ..., output_vector_specs: _Optional[_Mapping[str, ExampleQuerySpec.OutputVectorSpec]] = ...) -> None: ...
+    EXAMPLE_QUERIES_FIELD_NUMBER: _ClassVar[int]
+    example_queries: _containers.RepeatedCompositeFieldContainer[ExampleQuerySpec.ExampleQuery]
+    def __init__(self, example_queries: _Optional[_Iterable[_Union[ExampleQuerySpec.ExampleQuery, _Mapping]]] = ...) -> None: ...
+
+class FederatedExampleQueryIORouter(_message.Message):
+    __slots__ = ("aggregations",)
+    class AggregationsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: AggregationConfig
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[AggregationConfig, _Mapping]] = ...) -> None: ...
+    AGGREGATIONS_FIELD_NUMBER: _ClassVar[int]
+    aggregations: _containers.MessageMap[str, AggregationConfig]
+    def __init__(self, aggregations: _Optional[_Mapping[str, AggregationConfig]] = ...) -> None: ...
 
 class TensorflowSpec(_message.Message):
     __slots__ = ("dataset_token_tensor_name", "input_tensor_specs", "output_tensor_specs", "target_node_names", "constant_inputs")
@@ -99,10 +162,16 @@ class FederatedComputeIORouter(_message.Message):
     def __init__(self, input_filepath_tensor_name: _Optional[str] = ..., output_filepath_tensor_name: _Optional[str] = ..., aggregations: _Optional[_Mapping[str, AggregationConfig]] = ...) -> None: ...
 
 class AggregationConfig(_message.Message):
-    __slots__ = ("secure_aggregation",)
+    __slots__ = ("secure_aggregation", "federated_compute_checkpoint_aggregation")
     SECURE_AGGREGATION_FIELD_NUMBER: _ClassVar[int]
+    FEDERATED_COMPUTE_CHECKPOINT_AGGREGATION_FIELD_NUMBER: _ClassVar[int]
     secure_aggregation: SecureAggregationConfig
-    def __init__(self, secure_aggregation: _Optional[_Union[SecureAggregationConfig, _Mapping]] = ...) -> None: ...
+    federated_compute_checkpoint_aggregation: FederatedComputeCheckpointAggregation
+    def __init__(self, secure_aggregation: _Optional[_Union[SecureAggregationConfig, _Mapping]] = ..., federated_compute_checkpoint_aggregation: _Optional[_Union[FederatedComputeCheckpointAggregation, _Mapping]] = ...) -> None: ...
+
+class FederatedComputeCheckpointAggregation(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class SecureAggregationConfig(_message.Message):
     __slots__ = ()

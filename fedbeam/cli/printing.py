@@ -8,9 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from fedbeam.text import printable
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
+from fedbeam.text import printable, spreadsheet_text
 
 
 def say(*lines: str) -> None:
@@ -96,5 +94,4 @@ def _csv_cell(value: object) -> object:
         return json.dumps(value)
     if not isinstance(value, str) or value == "-Infinity":
         return value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+    return spreadsheet_text(printable(value))

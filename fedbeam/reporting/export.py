@@ -118,21 +118,27 @@ def export(
     out: Location,
     round: int | None = None,
     *,
+    table: str | None = None,
     storage_options: StorageOptions = None,
 ) -> Exported:
-    """Writes a round's weights to `out`, and returns the file, the round and the tensors' names.
+    """Writes a round's weights or result to `out`, and returns the file, round and tensors' names.
 
     A model run keeps its own names, dtypes and metadata. A plan's names sort in the model's order.
-    The other arguments, and their errors, are those of `load_weights`.
+    An analytics run gives a .csv or .parquet table. Of several, `table` picks the one that has a
+    column of that name. The other arguments, and their errors, are those of `load_weights`.
 
     Raises:
-        UsageError: `out` ends in neither .safetensors nor .npz, or cannot hold these weights.
+        UsageError: `out` has no ending that suits the run, or cannot hold these weights.
         RunError: The file would give away a noise seed.
     """
-    encode = {"safetensors": _safetensors, "npz": _npz}.get(str(out).lower().rpartition(".")[2])
+    opened, ending = Run.open(run, storage_options), str(out).lower().rpartition(".")[2]
+    if opened.config().task.analytics:
+        return _export_table(opened, out, ending, round, table)
+    if table is not None:
+        raise UsageError(f"--table picks a result of analytics, and {opened} trains. Leave it out.")
+    encode = {"safetensors": _safetensors, "npz": _npz}.get(ending)
     if encode is None:
         raise UsageError(f"Cannot tell the format of {out}. End it with .safetensors or .npz.")
-    opened = Run.open(run, storage_options)
     number, weights = _read(opened, round)
     if weights.is_whole_state and load_server_step(opened).keeps_seed_in_state:
         raise RunError(
@@ -146,7 +152,23 @@ def export(
     return Exported(str(target), number, dict(zip(weights.file_names, tensors, strict=True)))
 
 
+def _export_table(
+    run: Run, out: Location, ending: str, round: int | None, column: str | None
+) -> Exported:
+    from fedbeam.reporting import results
+
+    encode = {"csv": results.encode_csv, "parquet": results.encode_parquet}.get(ending)
+    if encode is None:
+        raise UsageError(f"The result of {run} is a table. End {out} with .csv or .parquet.")
+    result, target = results.read_result(run, round), run.open_beside(out)
+    table = results.pick_table(result, column)
+    target.write("", encode(table))
+    return Exported(str(target), result.round, {name: name for name in table})
+
+
 def _read(run: Run, round: int | None) -> tuple[int, RoundWeights]:
+    if run.config().task.analytics:
+        raise RunError(f"{run} runs analytics, and has no weights. Use fedbeam.load_result.")
     (number,) = select_savepoints(run, round)
     return number, read_weights(run, number)
 

@@ -11,6 +11,7 @@ FEATURES = frozenset(
         "plan-v2",
         "size-checks",
         "secure-aggregation",
+        "analytics",
         "model",
         *(f"optimizer-{name}" for name in OPTIMIZERS),
         *(f"aggregate-{name}" for name in AGGREGATES),
@@ -76,6 +77,7 @@ class TaskInfo:
     update_bytes: int
     noise: bool
     secure_sums: bool = False
+    analytics: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,8 @@ class RoundConfig:
     def describe(self) -> str:
         """Returns the task and how it is trained, in a few words."""
         own, name = self.settings.model, self.task.sha256[:12]
+        if self.task.analytics:
+            return f"Plan {name}: analytics"
         if own is None:
             masked = ", secure aggregation" if self.is_masked else ""
             return f"Plan {name}: {self.settings.phase}, {self.task.path} path{masked}"
@@ -114,4 +118,5 @@ class RoundConfig:
                 "size-checks",
             ]
         masked = ["secure-aggregation"] if self.is_masked else []
-        return [f"plan-{self.settings.phase}", "size-checks", *masked]
+        analytics = ["analytics"] if self.task.analytics else []
+        return [f"plan-{self.settings.phase}", "size-checks", *masked, *analytics]

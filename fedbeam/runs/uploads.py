@@ -19,7 +19,9 @@ MAX_SHARDS = 1024
 _UPLOADS_IN_ONE_SHARD = 40
 _LONGEST_NAME = 200
 
-_SUFFIXES = re.compile(r"(\.ckpt|\.safetensors)?(\.gz)?\Z", re.IGNORECASE)
+_SUFFIXES = re.compile(
+    r"(\.ckpt|\.safetensors|\.fcv1|\.csv|\.tsv|\.parquet)?(\.gz)?\Z", re.IGNORECASE
+)
 _COHORT = re.compile(r"cohort-[0-9a-f]{32}-of-([1-9][0-9]{0,2})")
 _MARKER_NAMES = frozenset({"", "_success", "thumbs.db", "desktop.ini"})
 _MARKER_ENDINGS = (".tmp", ".gstmp", "_$folder$")
@@ -56,7 +58,7 @@ def is_upload(path: str) -> bool:
 
 
 def client_name(path: str) -> str:
-    """Returns the path less `.gz` and `.ckpt` or `.safetensors`, with accents spelt one way."""
+    """Returns the path less `.gz` and its format's suffix, with accents spelt one way."""
     suffixes = _SUFFIXES.search(path, len(path) - len(".safetensors.gz"))
     name = path[: suffixes.start()] if suffixes else path
     return name if name.isascii() else unicodedata.normalize("NFC", name)

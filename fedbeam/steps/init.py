@@ -201,8 +201,10 @@ def _start_plan(
     files = _prepare(plan, *read_source(given, "checkpoint", options))
     files |= {paths.PLAN: plan.data, paths.CLIENT_PLAN: plan.client_plan}
     tensors, size = len(report.update_tensors), report.update_bytes
-    noise, secure = bool(report.noise), bool(report.secure_sums)
-    task = TaskInfo(records.sha256(plan.data), report.path, tensors, size, noise, secure)
+    noise, secure = plan.adds_noise(files.get(paths.INTERMEDIATE, b"")), bool(report.secure_sums)
+    task = TaskInfo(
+        records.sha256(plan.data), report.path, tensors, size, noise, secure, plan.is_analytics
+    )
     return RoundConfig(task, dataclasses.replace(settings, phase=plan.phase)), files, plan
 
 

@@ -97,6 +97,8 @@ def read_cohort_keys(run: Run, round: int, cohort: str) -> bytes | None:
 def count_passes(config: RoundConfig, uploads: int) -> int:
     """Returns how many of its task's passes are worth sharing among workers in such a round."""
     own = config.settings.model
+    if config.task.analytics:
+        return 1
     if own is None or own.aggregate == "mean" or uploads * config.task.update_bytes < SLICE_BYTES:
         return 0
     return 3 if own.aggregate == "krum" else 2
@@ -145,6 +147,8 @@ def plan_task(
     read_keys: Callable[[str], bytes | None] = lambda cohort: None,
 ) -> Task:
     """Returns the parts for a plan's round. `read` gives an input, and `read_keys` a cohort's."""
+    if plan.is_analytics:
+        return _query_task(plan, settings, read)
     is_bounded = plan.aggregation.bounded_by_state
     bounds = read_state(read(paths.INTERMEDIATE)) if read and is_bounded else None
     aggregation = plan.aggregation.for_round(
@@ -191,6 +195,31 @@ def plan_task(
         ),
         aggregator=masked.MaskedAggregator(aggregator, masking),
         masking=masking,
+    )
+
+
+def _query_task(plan: Plan, settings: Settings, read: Callable[[str], bytes] | None) -> Task:
+    # Only analytics pays for importing Arrow.
+    from fedbeam.engine.aggregators.group_by import GroupByAggregator
+    from fedbeam.engine.plans.query import QueryPlan
+    from fedbeam.engine.queries.validation import QueryValidator
+
+    def no_deltas() -> DeltaReader:
+        raise UsageError("An analytics plan changes no model, so it has no outliers to compare.")
+
+    assert isinstance(plan, QueryPlan)
+    query = plan.query(read(paths.INTERMEDIATE)) if read else plan.form
+    aggregator = GroupByAggregator(query, settings.wrap_integers)
+    limit = settings.max_upload_bytes or plan.aggregation.upload_limit
+    return Task(
+        upload_limit=limit,
+        validator=functools.partial(QueryValidator, query, limit),
+        aggregator=aggregator,
+        server_step=plan,
+        delta_reader=no_deltas,
+        size_rules=(),
+        compares_uploads=not query.has_noise,
+        passes=aggregator.passes,
     )
 
 

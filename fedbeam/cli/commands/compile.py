@@ -1,4 +1,6 @@
-"""Compile a TensorFlow Federated process into a plan and an initial checkpoint.
+"""Compile a TensorFlow Federated process, or a query, into a plan and an initial checkpoint.
+
+A file that ends in .toml is an analytics query, which needs no TFF.
 
 NAME is a LearningProcess, an IterativeProcess, an (initialize, next) pair, a (form, initial state)
 pair, or a function that returns one. Its client data is serialized tf.Examples, or whatever
@@ -10,15 +12,18 @@ import logging
 
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import say, table
+from fedbeam.errors import UsageError
 
 EXAMPLE = (
     "fedbeam compile examples/digits.py:process --preprocess examples/digits.py:preprocess "
-    "--out build/digits"
+    "--out build/digits\n  fedbeam compile query.toml --out build/words"
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="MODULE:NAME", help="the process; file.py:NAME works too")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="MODULE:NAME or file.py:NAME of a process, or query.toml"
+    )
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="where plan.pb and initial.ckpt go"
     )
@@ -42,9 +47,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.source.lower().endswith(".toml"):
+        _compile_query(arguments)
+    else:
+        _compile_process(arguments)
+
+
+def _compile_query(arguments: argparse.Namespace) -> None:
+    from fedbeam.compiler.query import compile_query
+
+    for name in ("preprocess", "selector", "no_tflite", "phase"):
+        if getattr(arguments, name) not in (None, False, "v2"):
+            raise UsageError(f"--{name.replace('_', '-')} does not go with a query. Leave it out.")
+    compile_query(arguments.source, arguments.out, storage_options=arguments.storage_options)
+    _say_compiled("an analytics", arguments)
+
+
+def _compile_process(arguments: argparse.Namespace) -> None:
     from fedbeam.cli.loading import load
     from fedbeam.compiler.federated import temporary_runtime
-    from fedbeam.compiler.plans import CHECKPOINT_FILE, PLAN_FILE, compile_plan
+    from fedbeam.compiler.plans import compile_plan
     from fedbeam.storage import open_folder
 
     logging.getLogger("fedbeam.compiler").addHandler(logging.StreamHandler())
@@ -60,6 +82,13 @@ def run(arguments: argparse.Namespace) -> None:
         selectors=arguments.selector,
         tflite=not arguments.no_tflite,
     )
-    phase = "V2" if plan.phase[0].HasField("server_phase_v2") else "V1"
+    _say_compiled("a V2" if plan.phase[0].HasField("server_phase_v2") else "a V1", arguments)
+
+
+def _say_compiled(kind: str, arguments: argparse.Namespace) -> None:
+    from fedbeam.compiler.query import CHECKPOINT_FILE, PLAN_FILE
+    from fedbeam.storage import open_folder
+
+    folder = open_folder(arguments.out, arguments.storage_options)
     rows = [("plan", folder.locate(PLAN_FILE)), ("checkpoint", folder.locate(CHECKPOINT_FILE))]
-    say(f"Compiled a {phase} plan. Start a run with `fedbeam init`.", *table(rows, "  "))
+    say(f"Compiled {kind} plan. Start a run with `fedbeam init`.", *table(rows, "  "))

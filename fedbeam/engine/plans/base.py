@@ -41,6 +41,7 @@ class Plan(abc.ABC):
     phase: ClassVar[str]
     fast_reason: ClassVar[str]
     """Why this phase's plans can take the fast path."""
+    is_analytics: ClassVar[bool] = False
 
     def __init__(self, data: bytes, message: pb.Plan, phases: list[str], name: str) -> None:
         self.data, self.message, self.phases, self.name = data, message, phases, name
@@ -95,6 +96,10 @@ class Plan(abc.ABC):
     def noise(self) -> "Noise":
         """The random ops of all its server graphs. Imports TensorFlow."""
         return functools.reduce(operator.or_, (self.runner(role).noise for role in self.roles))
+
+    def adds_noise(self, intermediate: Buffer) -> bool:
+        """Whether the round that has this intermediate state draws noise."""
+        return bool(self.noise)
 
     @functools.cached_property
     def client_plan(self) -> bytes:

@@ -1,0 +1,201 @@
+"""Reads uploads that are tables, and CSV as programs and spreadsheets save it.
+
+A reason for a rejection names a line and a column of the plan. It never quotes a cell, and not
+even the header, which in a file without one would be a client's data.
+"""
+
+import codecs
+import csv
+import io
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fedbeam.checkpoints import TensorSpec
+from fedbeam.checkpoints.table import crc32c
+from fedbeam.compression import Buffer
+from fedbeam.errors import DataError, TooLargeError
+from fedbeam.formats import columns
+from fedbeam.formats.fcv1 import STRING, Report
+
+MAX_ROWS = 1 << 20
+"""The most rows that one upload may give a table."""
+
+_SEPARATORS = ",;\t|"
+_LINES_BEFORE_HEADER, _HEAD_CHARACTERS, _MAX_CELLS = 20, 1 << 18, 1 << 25
+_WHOLE = re.compile(r"([+-]?[0-9]{1,20})(?:[.,]0{1,2})?")
+_REAL = re.compile(r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)", re.I)
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def open_table(content: Buffer, wanted: Mapping[str, TensorSpec] | None, limit: int) -> Report:
+    """Returns the wanted columns of a Parquet or CSV file, in their dtypes.
+
+    With none wanted, it returns those that the file has.
+    """
+    if content[:4] == b"PAR1":
+        from fedbeam.formats.parquet import read_parquet
+
+        found = read_parquet(content, wanted, limit)
+    else:
+        found = _read_csv(bytes(content), wanted)
+    specs = {}
+    for name, column in found.items():
+        spec = wanted and wanted[name]
+        shape = spec.shape if spec and spec.size == len(column) else (len(column),)
+        specs[name] = TensorSpec(name, columns.dtype_of(column), shape)
+    contents = {name: columns.to_content(column) for name, column in found.items()}
+    return Report.holding(specs, contents, crc32c(content))
+
+
+def too_many_rows() -> TooLargeError:
+    return TooLargeError(f"too large: it has more than {MAX_ROWS:,} rows")
+
+
+def find_columns(header: Sequence[str], names: Collection[str]) -> dict[str, int]:
+    """Returns each name's place. Case and spacing count only where they tell names apart."""
+    plain, places = list(map(_plain, header)), {}
+    for name in names:
+        found = [n for n, each in enumerate(header) if each == name] or [
+            n for n, each in enumerate(plain) if each == _plain(name) and header[n] not in names
+        ]
+        if len(found) != 1:
+            raise DataError(f"the column {name} is {'there twice' if found else 'missing'}")
+        places[name] = found[0]
+    return places
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _read_csv(data: bytes, wanted: Mapping[str, TensorSpec] | None) -> dict[str, columns.Column]:
+    text = _decode(data)
+    separator, skipped, header = _find_header(text[:_HEAD_CHARACTERS], wanted)
+    if text.count(separator) > _MAX_CELLS:
+        raise TooLargeError(f"too large: it has more than {_MAX_CELLS:,} cells")
+    if max(text.count("\n"), text.count("\r")) > 3 * MAX_ROWS:
+        raise too_many_rows()
+    places = find_columns(header, wanted or list(filter(None, header)))
+    is_padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=is_padded, strict=True
+    )
+    cells: dict[str, list[str]] = {name: [] for name in places}
+    lines: list[int] = []
+    width = max(n + 1 for n, name in enumerate(header) if name.strip())
+    try:
+        for row in itertools.islice(reader, skipped + 1, None):
+            if not "".join(row).strip() and (len(header) > 1 or not row):
+                continue
+            if len(row) < width or (len(row) > len(header) and "".join(row[len(header) :]).strip()):
+                raise DataError(
+                    f"line {reader.line_num} has {len(row)} cells, and the header has {width}"
+                )
+            if row == header and len(header) > 1:
+                raise DataError(f"line {reader.line_num} repeats the header")
+            lines.append(reader.line_num)
+            if len(lines) > MAX_ROWS:
+                raise too_many_rows()
+            for name, place in places.items():
+                cells[name].append(row[place])
+    except csv.Error as error:
+        cause = "a cell that is too long" if "limit" in str(error) else "a misplaced quote"
+        raise DataError(f"line {reader.line_num} has {cause}") from None
+    dtypes = {name: wanted[name].dtype if wanted else _guess(cells[name]) for name in cells}
+    return {
+        name: columns.from_array(_parse(cells.pop(name), name, dtype, separator, lines))
+        for name, dtype in dtypes.items()
+    }
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith(_WORKBOOKS):
+        raise DataError("a workbook or a zip archive. Save the table as CSV UTF-8")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        if is_wide or b"\0" not in data[:4]:
+            return data.decode("utf-16" if is_wide else "utf-8-sig").removesuffix("\x1a")
+    except UnicodeDecodeError:
+        pass
+    raise DataError(
+        "not FCv1, a checkpoint, Parquet or UTF-8 text. If it is a table, save it as CSV UTF-8"
+    )
+
+
+def _find_header(head: str, wanted: Collection[str] | None) -> tuple[str, int, list[str]]:
+    """Returns the separator, how many rows come before the header, and the header."""
+    names = set(map(_plain, wanted or ()))
+
+    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
+        _, skipped, row = candidate
+        named = len(names.intersection(map(_plain, row))) if wanted else any(row)
+        return named, -skipped, len(row)
+
+    candidates = (
+        (separator, skipped, row)
+        for separator in _SEPARATORS
+        for skipped, row in enumerate(_first_rows(head, separator))
+    )
+    best = max(candidates, key=fit, default=None)
+    if best is None or not fit(best)[0]:
+        raise DataError(
+            "not FCv1, a checkpoint, Parquet, or CSV with a header"
+            + (f" that names {', '.join(wanted)}" if wanted else "")
+        )
+    return best
+
+
+def _first_rows(head: str, separator: str) -> Iterator[list[str]]:
+    reader = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
+    try:
+        yield from itertools.islice(reader, _LINES_BEFORE_HEADER + 1)
+    except csv.Error:
+        return
+
+
+def _guess(cells: list[str]) -> np.dtype:
+    if all(
+        cell.removeprefix("-").isdigit() and cell.isascii() and len(cell) < 19 for cell in cells
+    ):
+        return np.dtype("i8")
+    return np.dtype("f8") if all(map(_REAL.fullmatch, cells)) else STRING
+
+
+def _parse(
+    cells: list[str], name: str, dtype: np.dtype, separator: str, lines: list[int]
+) -> np.ndarray:
+    if dtype == STRING:
+        return np.array(cells, object)
+
+    def refuse(row: int, cause: str) -> DataError:
+        return DataError(f"{name} on line {lines[row]} is {cause if cells[row] else 'empty'}")
+
+    cells = [cell.strip().replace("\u2212", "-") for cell in cells]
+    if dtype.kind != "f":
+        low, high, numbers = np.iinfo(dtype).min, np.iinfo(dtype).max, []
+        for row, match in enumerate(map(_WHOLE.fullmatch, cells)):
+            if not match:
+                raise refuse(row, "no whole number in plain digits, without separators or units")
+            numbers.append(int(match[1]))
+            if not low <= numbers[-1] <= high:
+                raise refuse(row, f"beyond the range of {dtype}")
+        return np.array(numbers, dtype)
+
+    # 1,234 and 1.234 say nothing of the decimal mark. The other cells, or the separator, may.
+    telling = "".join(cell for cell in cells if not _GROUPED.fullmatch(cell))
+    mark = "." if "." in telling else "," if "," in telling else "" if separator == ";" else "."
+    reals = np.empty(len(cells))
+    for row, cell in enumerate(cells):
+        if _GROUPED.fullmatch(cell) and (not mark or mark not in cell):
+            raise refuse(row, "ambiguous: its mark may separate thousands or decimals")
+        if not _REAL.fullmatch(cell := cell.replace(",", ".") if mark == "," else cell):
+            raise refuse(row, "no number in plain digits, without separators or units")
+        reals[row] = float(cell)
+        if abs(reals[row]) > np.finfo(dtype).max and math.isfinite(reals[row]):
+            raise refuse(row, f"beyond the range of {dtype}")
+    return reals.astype(dtype)

@@ -1,0 +1,239 @@
+"""The result of an analytics round: as arrays, as a file, and its largest groups."""
+
+import csv
+import dataclasses
+import io
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.compression import Buffer
+from fedbeam.engine.plans.query import QueryPlan
+from fedbeam.engine.queries.query import Table
+from fedbeam.errors import FedbeamError, RunError, UsageError
+from fedbeam.formats import columns
+from fedbeam.formats.columns import Column
+from fedbeam.formats.fcv1 import Report
+from fedbeam.formats.update import open_upload
+from fedbeam.privacy.seeds import Seed
+from fedbeam.runs import paths
+from fedbeam.runs.history import read_savepoint, select_savepoints
+from fedbeam.runs.run import Run
+from fedbeam.steps.tasks import load_plan
+from fedbeam.storage import Location, StorageOptions
+from fedbeam.text import spreadsheet_text
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What one round published."""
+
+    round: int
+    outputs: dict[str, Column]
+    """In the plan's order. A dense output keeps its shape."""
+    tables: list[Table]
+    """Those whose outputs are there, which with a result graph may be none."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnNoise:
+    """The noise on each value of one column."""
+
+    mechanism: str
+    stddev: float
+    threshold: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class LargestGroups:
+    """The first rows of one of a round's tables, by its first sum."""
+
+    round: int
+    groups: int
+    """How many the whole table has."""
+    keys: list[str]
+    sums: list[str]
+    rows: list[list[Any]]
+    """Keys and then sums. Strings are text, as are the numbers that JSON lacks."""
+    noise: dict[str, ColumnNoise]
+    min_contributors: int | None
+
+    def notes(self) -> Iterator[str]:
+        """Yields sentences on what the figures leave out, and on how far they may be off."""
+        for name, noise in self.noise.items():
+            hidden = (
+                f" Groups below {noise.threshold:,.6g} are left out." if noise.threshold else ""
+            )
+            yield (
+                f"{name} has {noise.mechanism.capitalize()} noise with a standard deviation of "
+                f"{noise.stddev:,.4g}.{hidden}"
+            )
+        if not self.noise and self.sums:
+            yield "The sums have no noise."
+        if (self.min_contributors or 0) > 1:
+            yield f"Groups of fewer than {self.min_contributors:,} clients are left out."
+
+
+def load_result(
+    run: Location, round: int | None = None, *, storage_options: StorageOptions = None
+) -> dict[str, np.ndarray]:
+    """Returns each output of an analytics round as a NumPy array, with strings as bytes.
+
+    The outputs of one group-by are the columns of a table, whose rows are sorted. For a plan with a
+    result graph, the outputs are the tensors that the graph saved.
+
+    Args:
+        run: The run's folder, as a path or URL.
+        round: The round whose result to read, by default the last.
+        storage_options: Arguments for the run's fsspec file system.
+
+    Raises:
+        UsageError: The run has no analytics plan.
+        RunError: It has no such round, or the round's savepoint has expired.
+    """
+    outputs = read_result(Run.open(run, storage_options), round).outputs
+    return {name: columns.to_array(column).copy() for name, column in outputs.items()}
+
+
+def read_result(run: Run, round: int | None) -> Result:
+    if not run.config().task.analytics:
+        raise UsageError(
+            f"{run} has no analytics plan, and so no table of results. "
+            "Export its weights to a .safetensors or .npz file, or use fedbeam.load_weights."
+        )
+    (number,) = select_savepoints(run, round)
+    if number == 0:
+        raise RunError(f"Round 0 of {run} has no result. Run a round, and read that one.")
+    plan = load_plan(run, run.commit(number).config)
+    assert isinstance(plan, QueryPlan)
+    saved = open_upload(read_savepoint(run, number))
+    names = [name for name in plan.form.outputs if name in saved.specs]
+    if plan.has_result_graph:
+        names += [name for name in saved.specs if name not in (*names, *plan.form.parameters)]
+    outputs = {}
+    for name in names:
+        spec = saved.specs[name]
+        if isinstance(saved, Report) and spec.dtype.hasobject:
+            outputs[name] = columns.join_contents([saved.contents[name]], spec.dtype)
+        else:
+            outputs[name] = saved.tensor(name)
+    # What a result graph saves under an output's name may be anything.
+    return Result(number, outputs, [] if plan.has_result_graph else list(plan.form.tables))
+
+
+def largest_groups(run: Run, round: int, count: int) -> list[LargestGroups]:
+    """Returns the `count` largest groups of each table of a round that this run committed."""
+    result, commit = read_result(run, round), run.commit(round)
+    plan = load_plan(run, commit.config)
+    assert isinstance(plan, QueryPlan)
+    if not result.tables:
+        return []
+    try:
+        parameters = run.read(commit.inputs[paths.INTERMEDIATE])
+    except FedbeamError:  # That file is private, and expires. The savepoint leads to the same.
+        parameters = plan.prepare(read_savepoint(run, round), Seed.draw()).intermediate or b""
+    return [_largest(result, table, count) for table in plan.query(parameters).tables]
+
+
+def _largest(result: Result, table: Table, count: int) -> LargestGroups:
+    found = _table_columns(result, table)
+    sums = [each.output.name for each in table.sums]
+    size = len(next(iter(found.values())))
+    rows = np.arange(min(count, size))
+    if sums and size:
+        values = found[sums[0]]
+        least = np.partition(values, size - len(rows))[size - len(rows)]
+        above, level = np.flatnonzero(values > least), np.flatnonzero(values == least)
+        ranked = sorted([*above, *level[:count]], key=lambda row: (-values[row].item(), row))
+        rows = np.array(ranked[:count], int)
+    cells = [map(_plain, columns.to_array(each.take(rows)).tolist()) for each in found.values()]
+    noises = table.calibration.sums if table.calibration else ()
+    return LargestGroups(
+        round=result.round,
+        groups=size,
+        keys=[name for name in found if name not in sums],
+        sums=sums,
+        rows=list(map(list, zip(*cells, strict=True))),
+        noise={
+            name: ColumnNoise(each.mechanism, each.stddev, each.threshold)
+            for name, each in zip(sums, noises, strict=False)
+        },
+        min_contributors=table.minimum or None,
+    )
+
+
+def _table_columns(result: Result, table: Table) -> dict[str, Column]:
+    found = {spec.name: result.outputs[spec.name] for spec in table.outputs}
+    if not table.is_dense:
+        return found
+    ((name, tensor),) = found.items()
+    positions = {f"position in {name}": np.arange(tensor.size)} if tensor.size > 1 else {}
+    return positions | {name: tensor.ravel()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if np.isfinite(float(value)) else str(value)
+
+
+def pick_table(result: Result, column: str | None) -> dict[str, Column]:
+    """Returns the outputs that go into one file: all, or those of the table with this column."""
+    flat = {n: c.ravel() if isinstance(c, np.ndarray) else c for n, c in result.outputs.items()}
+    grouped = [[spec.name for spec in t.outputs] for t in result.tables if not t.is_dense]
+    by_size: dict[int, list[str]] = {}
+    for name in (name for name in flat if not any(name in names for names in grouped)):
+        by_size.setdefault(len(flat[name]), []).append(name)
+    tables = [*grouped, *by_size.values()]
+    chosen = [names for names in tables if column is None or column in names]
+    if len(chosen) != 1:
+        choices = "; ".join(", ".join(names) for names in tables) or "none"
+        cause = f"has no column {column}" if column else f"has {len(tables)} tables"
+        raise UsageError(
+            f"The result of round {result.round} {cause}. "
+            f"Name a column of the table that you want with --table: {choices}."
+        )
+    return {name: flat[name] for name in chosen[0]}
+
+
+def encode_csv(table: Mapping[str, Column]) -> Buffer:
+    """Returns UTF-8 CSV in which no key is a formula to a spreadsheet."""
+    file = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
+    # Quoted text stays in one cell, also for a spreadsheet that splits at semicolons.
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    csv.writer(file, lineterminator="\n").writerow(map(spreadsheet_text, table))
+    for start in itertools.count(0, _ROWS_AT_ONCE):
+        cells = [_cells(column[start : start + _ROWS_AT_ONCE]) for column in table.values()]
+        if not cells[0]:
+            break
+        writer.writerows(zip(*cells, strict=True))
+    return file.detach().getbuffer()
+
+
+def _cells(column: Column) -> list[Any]:
+    values = columns.to_array(column)
+    if values.dtype.hasobject:
+        return [spreadsheet_text(_plain(each)) for each in values]
+    # By way of text, so that a float32 gains no digits.
+    return (values.astype(str).astype(float) if values.dtype == "f4" else values).tolist()
+
+
+def encode_parquet(table: Mapping[str, Column]) -> Buffer:
+    """Returns Parquet with the exact values. Keys are strings, or binary unless all are UTF-8."""
+    import pyarrow.parquet as pq
+
+    arrays = {name: pa.array(c) if isinstance(c, np.ndarray) else c for name, c in table.items()}
+    for name, array in arrays.items():
+        if array.type in (pa.binary(), pa.large_binary()):
+            try:
+                arrays[name] = array.cast(pa.string())
+            except pa.ArrowInvalid:
+                continue
+    file = pa.BufferOutputStream()
+    pq.write_table(pa.table(arrays), file)
+    return memoryview(file.getvalue()).cast("B")
