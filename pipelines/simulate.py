@@ -102,6 +102,11 @@ def simulate(
         )
     if train is not None and population is None and clients is None:
         raise UsageError("Say how many clients there are, with --population or --clients.")
+    if opened.config().is_masked:
+        raise UsageError(
+            f"{opened} takes its secure sums only through secure aggregation, which simulated "
+            "clients do not speak. Simulate in a run that `init` started with --clear-secure-sums."
+        )
     if data is not None:
         folder = opened.open_beside(data)
         launcher.require_runnable(folder)

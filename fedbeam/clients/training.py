@@ -1,8 +1,11 @@
 """Makes a client's upload from its examples, for the device and for simulated clients alike."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from fedbeam import checkpoints
+from fedbeam.checkpoints import Tensors
+from fedbeam.protos import ClientOnlyPlan
 
 EVERY_COLLECTION = ""
 """Stands for each collection URI that has no examples of its own."""
@@ -21,6 +24,9 @@ class PlanTrainer:
 
         self._runner = ClientRunner(client_plan)
         self.collections = self._runner.collections
+        plan = ClientOnlyPlan.FromString(client_plan).phase
+        self.secure_inputs = [output.name for output in plan.tensorflow_spec.output_tensor_specs]
+        self._has_checkpoint = bool(plan.federated_compute.output_filepath_tensor_name)
         # V1 knows a secure tensor by the name of the graph's output, and V2 by that of its node.
         self._dropped_suffix = ":0" if phase == "v2" else ""
 
@@ -31,7 +37,7 @@ class PlanTrainer:
         slices: Callable[[str, int], bytes],
         missing: Callable[[str], Sequence[bytes]] = lambda uri: [],
     ) -> bytes:
-        """Returns one client's upload.
+        """Returns one client's upload, with any secure inputs in the clear.
 
         Args:
             examples: The serialized examples of each collection URI, or of EVERY_COLLECTION.
@@ -41,11 +47,25 @@ class PlanTrainer:
         Raises:
             GraphError: The graph fails on the examples.
         """
+        plain, secure = self._run(examples, client_init, slices, missing)
+        secure = {name.removesuffix(self._dropped_suffix): t for name, t in secure.items()}
+        return checkpoints.encode({**plain, **secure})
 
+    def train_apart(self, *arguments: Any) -> tuple[Tensors, bytes | None]:
+        """Takes all that `train` does, and returns the secure inputs and the rest's checkpoint."""
+        plain, secure = self._run(*arguments)
+        return secure, checkpoints.encode(plain) if self._has_checkpoint else None
+
+    def _run(
+        self,
+        examples: Mapping[str, Sequence[bytes]],
+        client_init: bytes | None,
+        slices: Callable[[str, int], bytes],
+        missing: Callable[[str], Sequence[bytes]],
+    ) -> tuple[Tensors, Tensors]:
         def collection(uri: str) -> Sequence[bytes]:
             found = examples.get(uri, examples.get(EVERY_COLLECTION))
             return missing(uri) if found is None else found
 
         update = self._runner.run(collection, client_init, slices)
-        secure = {name.removesuffix(self._dropped_suffix): t for name, t in update.secure.items()}
-        return checkpoints.encode({**update.plain, **secure})
+        return update.plain, update.secure
