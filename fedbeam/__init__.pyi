@@ -1,4 +1,5 @@
 from .clients.device import run_device as run_device
+from .clients.join import join as join
 from .compiler import compile_plan as compile_plan
 from .compiler.plan_parts import make_measurement as make_measurement
 from .compiler.plan_parts import make_metric as make_metric

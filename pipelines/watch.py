@@ -1,5 +1,6 @@
 """Runs each round as soon as it is ready, in one long-lived process."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -8,9 +9,11 @@ from collections.abc import Callable
 from fedbeam.errors import JobError, NotReadyError, RoundError, StorageError, UsageError
 from fedbeam.pipelines.evaluate import Evaluate
 from fedbeam.pipelines.evaluation_loop import EvaluationLoop, OnEvaluation
+from fedbeam.pipelines.monitor import RoundMonitor
 from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
+from fedbeam.reporting.health import Health, serve_health
 from fedbeam.runs import commits
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
@@ -34,7 +37,10 @@ def watch(
     evaluate_plan: Source | None = None,
     evaluate_data: Location | None = None,
     evaluate_every: int | None = None,
+    metrics_host: str = "localhost",
+    metrics_port: int | None = None,
     storage_options: StorageOptions = None,
+    on_ready: Callable[[str], None] = lambda url: None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
     on_evaluation: OnEvaluation = lambda evaluation: None,
     on_warning: Callable[[str], None] = _LOG.warning,
@@ -52,9 +58,11 @@ def watch(
             own, beside the next rounds, and its results are stored as `fedbeam.evaluate` does.
         evaluate_plan, evaluate_data: In its place, an evaluation plan and its clients' folder.
         evaluate_every: Evaluates the rounds whose number is a multiple of this; by default all.
+        metrics_host, metrics_port: Where to answer /healthz and /metrics. Port 0 takes any.
+        on_ready: Gets the URL of that port, once it listens.
         on_round: Gets each round's result.
         on_evaluation: Gets each evaluation, on that thread.
-        on_warning: Gets a line about each failed try or evaluation. By default it is logged.
+        on_warning: Gets a line about each stall, failed try or evaluation. By default it is logged.
         stop: Ends the watch once it is set. A round that is under way is finished first.
 
     Returns:
@@ -62,12 +70,15 @@ def watch(
 
     Raises:
         UsageError: The goal is below `min_clients`, or the runner cannot reach the run.
+        ListenError: The address for metrics cannot be used.
     """
-    opened = Run.open(run, storage_options)
-    watcher = Watcher(opened, goal, deadline, options)
+    opened, health = Run.open(run, storage_options), None if metrics_port is None else Health()
+    watcher = Watcher(opened, goal, deadline, options, health=health)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
     loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_warning)
-    with loop.in_background(on_round, stop) as on_round:
+    with contextlib.ExitStack() as listening, loop.in_background(on_round, stop) as on_round:
+        if health and metrics_port is not None:
+            on_ready(listening.enter_context(serve_health(health, metrics_host, metrics_port)))
         return watcher.run_rounds(rounds, stop or threading.Event(), on_round, on_warning)
 
 
@@ -85,6 +96,7 @@ class Watcher:
         deadline: float | None = None,
         options: BeamOptions = None,
         clock: Callable[[], float] = time.monotonic,
+        health: Health | None = None,
     ) -> None:
         if goal < (least := run.config().settings.min_clients):
             raise UsageError(
@@ -96,6 +108,8 @@ class Watcher:
         self._seen: dict[str, tuple] = {}
         self._fell_short: dict[str, tuple] | None
         self._open(commits.open_round(run))
+        self._monitor = RoundMonitor(run, self.round, goal, deadline, health)
+        self._uploads = 0
 
     def run_rounds(
         self,
@@ -125,11 +139,14 @@ class Watcher:
             try:
                 if self.due():
                     return self.finish_round()
+                self._monitor.health.succeeded()
+                self._monitor.waiting(self._clock() - self._opened, self._uploads, on_warning)
                 pause = max(shortest, (time.monotonic() - began) / self.listing_share)
                 self.wait_for_uploads(stop, min(pause, _LONGEST_PAUSE))
             except (NotReadyError, RoundError, StorageError, JobError) as error:
                 if not (retry or isinstance(error, NotReadyError)):
                     raise
+                self._monitor.health.failed(error)
                 on_warning(str(error))
                 if isinstance(error, StorageError | JobError):  # The others wait for new uploads.
                     pause = min(2 * pause, _LONGEST_PAUSE)
@@ -141,9 +158,11 @@ class Watcher:
         if self.run.is_committed(self.round):
             return True
         self._seen = list_waiting(self.run, self.round, versions=True)
+        self._uploads = count_clients(self._seen)
+        self._monitor.health.set(open_round_uploads=self._uploads)
         overdue = self._deadline is not None and self._clock() - self._opened >= self._deadline
         needed = self.run.config().settings.min_clients if overdue else self.goal
-        return count_clients(self._seen) >= needed and self._seen != self._fell_short
+        return self._uploads >= needed and self._seen != self._fell_short
 
     def finish_round(self) -> RoundResult:
         """Runs the open round, unless a rival has, and opens the next."""
@@ -153,6 +172,7 @@ class Watcher:
             self._fell_short = self._seen
             raise
         self._open(self.round + 1)
+        self._monitor.committed(result)
         return result
 
     def wait_for_uploads(self, stop: threading.Event, seconds: float) -> None:

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import pathlib
 import sys
+import tempfile
 
 import hypothesis
 import pytest
@@ -10,6 +11,9 @@ import pytest
 # Keep every Google library from looking for credentials or a metadata server.
 os.environ.update(NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+# Where `fedbeam client` remembers its rounds.
+_STATE = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = _STATE.name
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_UPDATE_CHECK="1")
 

@@ -1,20 +1,24 @@
-"""What the commands that run many rounds share: evaluation, `--tensorboard` and a clean stop."""
+"""What the commands that run many rounds share: a log, evaluation, TensorBoard and a clean stop."""
 
 import argparse
 import contextlib
+import datetime
+import json
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fedbeam.cli.arguments import positive
+from fedbeam.cli.arguments import keywords, positive
 from fedbeam.cli.loading import load
 from fedbeam.cli.printing import metric_value, note, say, table
+from fedbeam.cli.views import round_json, round_lines
 from fedbeam.errors import FedbeamError
 
 if TYPE_CHECKING:
     from fedbeam.reporting.tensorboard import EventFiles
     from fedbeam.runs.evaluations import Evaluation
+    from fedbeam.runs.history import RoundResult
 
 _Result = TypeVar("_Result")
 
@@ -33,21 +37,95 @@ def add_evaluation(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def evaluation_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+def evaluation_keywords(arguments: argparse.Namespace, log: "Log | None" = None) -> dict[str, Any]:
     """Returns the flags of `add_evaluation` as keywords, with a callback that shows each result."""
     flags = {name: value for name, value in vars(arguments).items() if name.startswith("evaluate")}
-    is_wanted = any(flags.values())
+    show = log.evaluation if log else lambda evaluation: say(*_evaluation_lines(evaluation))
     return flags | {
         "evaluate": arguments.evaluate and load(arguments.evaluate),
-        "on_evaluation": with_tensorboard(arguments, _say_evaluation)
-        if is_wanted
-        else _say_evaluation,
+        "on_evaluation": with_tensorboard(arguments, show, log) if any(flags.values()) else show,
     }
 
 
-def _say_evaluation(evaluation: "Evaluation") -> None:
+def _evaluation_lines(evaluation: "Evaluation") -> list[str]:
     rows = [(name, metric_value(value)) for name, value in evaluation.metrics.items()]
-    say(f"Round {evaluation.round} evaluated, as {evaluation.name}", *table(rows, indent="  "))
+    return [f"Round {evaluation.round} evaluated, as {evaluation.name}", *table(rows, indent="  ")]
+
+
+class Log:
+    """A command's log. Each entry has a time and a level, and warnings go to standard error."""
+
+    def __init__(self, format: str) -> None:
+        self._is_json = format == "json"
+        self._lock = threading.Lock()  # A server's threads write too.
+
+    def info(self, message: str, **fields: Any) -> None:
+        self._write(say, "info", message, fields)
+
+    def warning(self, message: str) -> None:
+        self._write(note, "warning", message, {})
+
+    def round(self, result: "RoundResult") -> None:
+        fields = round_json(result) | {"rejected": result.commit.counts.rejected}
+        self._event(round_lines(result), fields)
+
+    def evaluation(self, evaluation: "Evaluation") -> None:
+        self._event(
+            _evaluation_lines(evaluation),
+            {
+                "round": evaluation.round,
+                "evaluation": evaluation.name,
+                "metrics": evaluation.metrics,
+            },
+        )
+
+    def run(self, command: Callable[[threading.Event], object]) -> int:
+        """Runs a command until it ends or is signalled to stop, and returns its exit status."""
+        try:
+            with stop_on_signal() as stop:
+                command(stop)
+        except FedbeamError as error:
+            self._write(note, "error", f"fedbeam: {error}", {})
+            return error.exit_status
+        return 0
+
+    def _event(self, lines: list[str], fields: dict[str, Any]) -> None:
+        """Writes the lines as text, or the first with the fields as JSON."""
+        for line in lines[:1] if self._is_json else lines:
+            self.info(line, **fields)
+
+    def _write(self, write: Callable[[str], None], level: str, message: str, fields: dict) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        time = now.replace("+00:00", "Z")
+        with self._lock:
+            if self._is_json:
+                write(json.dumps({"time": time, "level": level, "message": message, **fields}))
+            else:
+                write(f"{time} {level.upper():7} {message}")
+
+
+def add_log_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--log-format",
+        type=str.lower,
+        choices=["text", "json"],
+        default="text",
+        help="json writes one object on each line (default: text)",
+    )
+
+
+def add_driver_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds what `watch` and `serve` share."""
+    add_log_format(parser)
+    add_tensorboard(parser)
+    add_evaluation(parser)
+
+
+def driver_keywords(arguments: argparse.Namespace, log: Log) -> dict[str, Any]:
+    """Returns the flags of `watch` or `serve` as keywords, with callbacks that write to the log."""
+    on_round = with_tensorboard(arguments, log.round, log)
+    flags = keywords(arguments, "log_format") | evaluation_keywords(arguments, log)
+    return flags | {"on_round": on_round}
 
 
 def add_tensorboard(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +145,7 @@ def write_tensorboard(arguments: argparse.Namespace) -> "EventFiles":
 
 
 def with_tensorboard(
-    arguments: argparse.Namespace, report: Callable[[_Result], None]
+    arguments: argparse.Namespace, report: Callable[[_Result], None], log: Log | None = None
 ) -> Callable[[_Result], None]:
     """Writes the history so far, and returns `report` with whatever is new written first."""
     if arguments.tensorboard is None:
@@ -78,7 +156,8 @@ def with_tensorboard(
         try:
             events.update()
         except FedbeamError as error:  # Training matters more than its curves.
-            note(f"TensorBoard's files will catch up after the next round. {error}")
+            warn = log.warning if log else note
+            warn(f"TensorBoard's files will catch up after the next round. {error}")
         report(result)
 
     return update_then_report

@@ -27,12 +27,16 @@ _WIDEST_CELL, _WIDEST_LINE = 32, 300
 
 def say_round(result: "RoundResult") -> None:
     """Prints what a round came to, for every command that runs one."""
+    say(*round_lines(result))
+
+
+def round_lines(result: "RoundResult") -> list[str]:
     rejected = list((result.rejected or {}).items())
     rows = [(f"rejected {client}", reason) for client, reason in rejected[:_REJECTIONS_SHOWN]]
     if more := len(rejected[_REJECTIONS_SHOWN:]):
         rows.append((f"and {more:,} more", f"see `fedbeam status RUN --round {result.round}`"))
     rows += [(name, metric_value(value)) for name, value in result.metrics.items()]
-    say(_round_line(result), *table([*rows, *file_rows(result)], indent="  "))
+    return [_round_line(result), *table([*rows, *file_rows(result)], indent="  ")]
 
 
 def _round_line(result: "RoundResult") -> str:

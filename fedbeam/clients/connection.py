@@ -1,4 +1,4 @@
-"""A device's HTTP calls."""
+"""A client's HTTP calls."""
 
 import contextlib
 import random
@@ -7,7 +7,7 @@ import textwrap
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import requests
@@ -17,7 +17,7 @@ from isal import igzip
 
 from fedbeam.clients import protocol
 from fedbeam.clients.addresses import File, is_loopback
-from fedbeam.compression import gunzip
+from fedbeam.compression import Buffer, gunzip
 from fedbeam.errors import (
     DataError,
     FedbeamError,
@@ -33,6 +33,7 @@ Kind = TypeVar("Kind", bound=Message)
 _TIMEOUTS = (10, 120)  # To connect, and between bytes.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5
 _LARGEST_DOWNLOAD = 1 << 31
+_PIECE_BYTES = 256 << 10
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -41,10 +42,25 @@ class Download(NamedTuple):
     headers: Mapping[str, str]
 
 
+class _Pieces:
+    """A request's body. Sent whole, all of it would have to go within the timeout."""
+
+    def __init__(self, data: Buffer) -> None:
+        self._data = memoryview(data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[bytes]:
+        starts = range(0, len(self), _PIECE_BYTES)
+        return (bytes(self._data[at : at + _PIECE_BYTES]) for at in starts)
+
+
 class Connection:
-    """Makes a device's calls, and turns each failure into an error that quotes no token.
+    """Makes a client's calls, and turns each failure into an error that quotes no token.
 
     It repeats a call that may succeed later, for `patience` seconds or until `stop` is set.
+    Beyond this machine it needs TLS, unless it is `insecure`.
     """
 
     def __init__(
@@ -54,7 +70,9 @@ class Connection:
         patience: float,
         stop: threading.Event,
         on_warning: Callable[[str], None],
+        insecure: bool = False,
     ) -> None:
+        self._api_key, self._insecure = api_key, insecure
         self._patience, self._stop, self._on_warning = patience, stop, on_warning
         self.may_have_acted = False
         """Whether the server may have acted on a failed try of the last call."""
@@ -99,17 +117,34 @@ class Connection:
         except DataError as error:
             raise ServerError(f"A download is unusable: {error}. Check the server.") from None
 
+    def send(
+        self,
+        method: str,
+        url: str,
+        answers: Collection[int],
+        headers: Mapping[str, str] | None = None,
+        body: Buffer | None = None,
+    ) -> requests.Response:
+        """Makes a plain call with a Bearer key, and returns a reply of one of those statuses."""
+        key = {} if self._api_key is None else {"Authorization": f"Bearer {self._api_key}"}
+        return self._request(method, url, {**(headers or {}), **key}, body, answers)
+
     def _headers(self, to: pb.ForwardingInfo, content_type: str) -> dict[str, str]:
         body = {"Content-Type": content_type, "Content-Encoding": "gzip"}
         return {**to.extra_request_headers, **self._key, **body}
 
     def _request(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: Buffer | None = None,
+        answers: Collection[int] = (200,),
     ) -> requests.Response:
         self.may_have_acted, end, pause = False, None, _FIRST_PAUSE
         while True:
             try:
-                return self._try(method, url, headers, body)
+                return self._try(method, url, headers, body, answers)
             except UnavailableError as error:
                 self.may_have_acted |= error.may_have_acted
                 if end is None:
@@ -121,23 +156,30 @@ class Connection:
                 pause = min(2 * pause, _LONGEST_PAUSE / 2)
 
     def _try(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: Buffer | None,
+        answers: Collection[int] = (200,),
     ) -> requests.Response:
-        host, local = check_secure(url)
+        host, local = check_secure(url, self._insecure)
         self._session.trust_env = not local  # A proxy cannot reach our loopback.
         try:
             response = self._session.request(
                 method,
                 url,
                 headers=dict(headers),
-                data=body,
+                data=_Pieces(body) if body else None,
+                # Or else an entry in ~/.netrc would replace the key.
+                auth=(lambda request: request) if "Authorization" in headers else None,
                 timeout=_TIMEOUTS,
                 verify=self._verify,
                 allow_redirects=False,  # The API key would follow.
             )
         except (OSError, ValueError) as error:
             raise _explain(host, error) from None
-        if (status := response.status_code) == 200:
+        if (status := response.status_code) in answers:
             return response
         words = response.content[:1000].decode(errors="replace")
         message = f"{host} answered {status}: {textwrap.shorten(words, 300)}"
@@ -146,14 +188,14 @@ class Connection:
         raise RefusedError(message, status)
 
 
-def check_secure(url: str) -> tuple[str, bool]:
+def check_secure(url: str, insecure: bool = False) -> tuple[str, bool]:
     """Returns the URL's host and port, which hold no token, and whether they are this machine."""
     try:
         parts = urllib.parse.urlsplit(url)
     except ValueError:
         raise ServerError("The server named a malformed URL. Check its --public-url.") from None
     local = is_loopback(parts.hostname or "")
-    if parts.scheme != "https" and not (parts.scheme == "http" and local):
+    if parts.scheme != "https" and not (parts.scheme == "http" and (local or insecure)):
         raise UsageError(
             f"{parts.scheme}://{parts.netloc} has no TLS, which a device needs beyond its own "
             "machine. Use https://, in the server's --public-url too."

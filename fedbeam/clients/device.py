@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 from fedbeam.clients import protocol
 from fedbeam.clients.addresses import File, base_url
 from fedbeam.clients.connection import Connection, check_secure, parse
+from fedbeam.clients.memory import JoinedRounds
 from fedbeam.clients.training import EVERY_COLLECTION, PlanTrainer
 from fedbeam.errors import (
     DataError,
@@ -27,7 +28,7 @@ from fedbeam.errors import (
 )
 from fedbeam.formats.tfrecord import read_records
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.storage import Location, read_file
+from fedbeam.storage import Location, open_folder, read_file
 
 Kind = TypeVar("Kind", bound=Message)
 
@@ -48,6 +49,7 @@ def run_device(
     api_key: str | None = None,
     cafile: File = None,
     patience: float = 60,
+    state: File = None,
     on_submit: Callable[[str], None] = lambda task: None,
     on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
@@ -61,6 +63,7 @@ def run_device(
         rounds: How many rounds to take part in. By default there is no end.
         cafile: A PEM certificate authority to trust.
         patience: For how many seconds to repeat a call that fails in a way that may pass.
+        state: A folder in which to remember its rounds, so as to repeat none after a restart.
         on_submit: Gets the task's name after each round that it took part in.
         on_warning: Gets a line about each outage and each missed round.
         stop: Ends the device once it is set. A task that is under way is finished first.
@@ -75,8 +78,11 @@ def run_device(
     server, stop = base_url(server, "--server"), stop or threading.Event()
     check_secure(server)
     protocol.check_name("population", population)
-    joined: set[str] = set()
-    with contextlib.closing(Connection(api_key, cafile, patience, stop, on_warning)) as connection:
+    count = 0
+    with (
+        contextlib.closing(Connection(api_key, cafile, patience, stop, on_warning)) as connection,
+        contextlib.closing(JoinedRounds(state, [population, _identify(data)])) as joined,
+    ):
         local = _LocalTraining(data)
         while not stop.is_set():
             try:
@@ -87,8 +93,8 @@ def run_device(
                     session.decline(task)
                 elif task is not None:
                     window = session.check_in_response.retry_window_if_accepted
-                    if session.take_part(task, local, on_warning):
-                        joined.add(task.aggregation_id)
+                    if session.take_part(task, local, joined, on_warning):
+                        count += 1
                         on_submit(task.task_name)
             except UnavailableError as error:
                 if stop.is_set():
@@ -96,10 +102,16 @@ def run_device(
                 raise ServerError(
                     f"{error} Check --server and that the server runs, or raise --patience."
                 ) from None
-            if rounds is not None and len(joined) >= rounds:
+            if rounds is not None and count >= rounds:
                 break
             stop.wait(_pause(window))
-    return len(joined)
+    return count
+
+
+def _identify(data: Location | Mapping[str, Location]) -> list[str]:
+    """Returns what tells a device from the others on its machine: where its examples are."""
+    files = data.values() if isinstance(data, Mapping) else [data]
+    return sorted(open_folder(file).url for file in files)
 
 
 class _LocalTraining:
@@ -176,7 +188,11 @@ class DeviceSession:
         self._report(task, _CANCELLED)
 
     def take_part(
-        self, task: pb.TaskAssignment, local: _LocalTraining, on_warning: Callable[[str], None]
+        self,
+        task: pb.TaskAssignment,
+        local: _LocalTraining,
+        joined: JoinedRounds,
+        on_warning: Callable[[str], None],
     ) -> bool:
         """Trains, uploads and submits. Returns whether the round may hold this device's update."""
         if not task.HasField("aggregation_info"):
@@ -185,8 +201,9 @@ class DeviceSession:
                 "device lacks. Use a task that `fedbeam serve` offers."
             )
         try:
-            self._submit(task, self._train(task, local), on_warning)
+            self._submit(task, self._train(task, local), joined, on_warning)
         except RefusedError as error:
+            joined.discard(task.aggregation_id)
             if error.status not in _ROUND_CLOSED:
                 raise ServerError(
                     f"The update for {task.task_name} was refused. {error} Check the examples."
@@ -205,7 +222,11 @@ class DeviceSession:
         return upload
 
     def _submit(
-        self, task: pb.TaskAssignment, upload: bytes, on_warning: Callable[[str], None]
+        self,
+        task: pb.TaskAssignment,
+        upload: bytes,
+        joined: JoinedRounds,
+        on_warning: Callable[[str], None],
     ) -> None:
         call = functools.partial(self.connection.call, aggregation=task.aggregation_id)
         to, token = task.aggregation_data_forwarding_info, task.authorization_token
@@ -219,6 +240,7 @@ class DeviceSession:
             self.connection.notify(to, protocol.ABORT, pb.Empty(), **names)
             raise
         request = pb.SubmitAggregationResultRequest(resource_name=slot.resource.resource_name)
+        joined.add(task.aggregation_id)  # First, as a kill may come before the reply.
         try:
             call(to, protocol.SUBMIT, request, pb.Empty, token=token)
         except RefusedError as error:

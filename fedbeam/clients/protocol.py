@@ -1,4 +1,4 @@
-"""What both ends of the Federated Compute protocol agree on."""
+"""What a server and its clients agree on: the Federated Compute protocol, and a model run's."""
 
 import re
 
@@ -24,6 +24,13 @@ UNMASK, ABORT_SECURE = f"{_SECURE}:unmask", f"{_SECURE}:abort"
 OPERATIONS = "operations/"
 """How the name of an operation begins. A device polls it at /v1/{name}."""
 OK, CANCELLED, ABORTED, INTERNAL = 0, 1, 10, 13  # Values of google.rpc.Code.
+
+MODEL = "/v1/model"
+MODEL_CONFIG = "/v1/config"
+MODEL_UPLOAD = "/v1/rounds/{round}/uploads/{client}"
+ROUND_HEADER = "Fedbeam-Round"
+ROUND_ID_HEADER = "Fedbeam-Round-Id"
+"""Names the run and the files that a round sent. An upload that echoes it must match."""
 
 API_KEY_HEADER = "x-goog-api-key"
 PHASE_HEADER = "Fedbeam-Phase"

@@ -81,11 +81,12 @@ async def send(
     response = web.StreamResponse(headers=headers)
     response.content_length = len(data)
     connection.wait_for_device()
+    view = memoryview(data)
     try:
         await response.prepare(request)
         for at in range(0, len(data), _PIECE_BYTES):
             async with asyncio.timeout(connection.stall_seconds):
-                await response.write(data[at : at + _PIECE_BYTES])
+                await response.write(view[at : at + _PIECE_BYTES])
             connection.advance(_PIECE_BYTES)
     except (TimeoutError, ConnectionError):
         connection.drop()

@@ -9,13 +9,14 @@ from typing import NoReturn
 from fedbeam.clients.addresses import File, base_url, is_loopback
 from fedbeam.clients.protocol import check_api_key
 from fedbeam.errors import ListenError, UsageError
+from fedbeam.storage import Location
 
 _BACKLOG = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
-    """A server's address, certificate and API key, as `serve` documents them."""
+    """A server's address, certificate and API keys, as `serve` documents them."""
 
     host: str = "localhost"
     port: int = 0
@@ -24,6 +25,7 @@ class Endpoint:
     public_url: str | None = None
     api_key: str | None = dataclasses.field(default=None, repr=False)
     allow_anyone: bool = False
+    api_key_file: Location | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.port, int) and 0 <= self.port < 1 << 16):
@@ -34,18 +36,19 @@ class Endpoint:
             base_url(self.public_url, "--public-url")
         if self.api_key is not None:
             check_api_key(self.api_key)
+            if self.api_key_file is not None:
+                raise UsageError("api_key and api_key_file are both given. Give one of them.")
         if self.is_local_only and not (is_loopback(self.host) and self.public_url is None):
             raise UsageError(
                 f"Anyone who reaches {self.public_url or repr(self.host)} could download the model "
-                "and send updates, as the protocol does not authenticate devices. Give "
-                "--api-key-file, or --allow-anyone to stay open (in Python, api_key or "
-                "allow_anyone)."
+                "and send updates. Give --api-key-file, or --allow-anyone to stay open (in "
+                "Python, api_key, api_key_file or allow_anyone)."
             )
 
     @property
     def is_local_only(self) -> bool:
         """Whether only this machine may use the server."""
-        return self.api_key is None and not self.allow_anyone
+        return self.api_key is None and self.api_key_file is None and not self.allow_anyone
 
     def listen(self) -> socket.socket:
         try:

@@ -1,20 +1,11 @@
-"""The server's secrets: its API key, and the tokens that it hands to devices."""
+"""The tokens that the server hands to devices."""
 
 import hashlib
 import hmac
 import re
 import secrets
 
-from fedbeam.clients.protocol import check_api_key
-from fedbeam.storage import Location, read_file
-
 TOKEN_DIGITS = 40
-
-
-def read_api_key(file: Location) -> str:
-    """Returns the key in a text file, less the byte-order mark and line end that editors add."""
-    text = read_file(file).decode("utf-8-sig", errors="replace")
-    return check_api_key(text.strip(), f"The API key in {file}")
 
 
 def matches(given: str, secret: str) -> bool:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from isal import igzip
 
 from fedbeam.engine.validation import validate
-from fedbeam.errors import RoundClosedError
+from fedbeam.errors import DataError, RoundClosedError
+from fedbeam.reporting.health import Health
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
@@ -26,9 +27,9 @@ _SUFFIX = ".ckpt"
 _WORKERS_BYTES = 64 << 20
 
 
-def upload_name(token: str) -> str:
-    """Returns the file name for a token's upload. Stored twice, it still counts once."""
-    return digest(token) + _SUFFIX
+def upload_name(token: str, client: str | None = None) -> str:
+    """Returns the file name for a token's upload, or a named client's. It can count only once."""
+    return (client or digest(token)) + _SUFFIX
 
 
 def is_from_device(path: str) -> bool:
@@ -39,19 +40,23 @@ def is_from_device(path: str) -> bool:
 class OpenRound:
     """One round that devices can take part in. Close it when the round is over."""
 
-    def __init__(self, run: Run, number: int, task: str, goal: int, limits: Limits) -> None:
-        inputs = run.inputs(number).files
+    def __init__(
+        self, run: Run, number: int, task: str, goal: int, limits: Limits, health: Health
+    ) -> None:
         self.number, self.task, self.config = number, task, run.config()
+        self._inputs, self._health = run.inputs(number), health
+        inputs = self._inputs.files
         # It survives a restart, or devices would take part twice. An import makes a new one.
         self.id = records.sha256(records.dump([run.info.id, number, inputs[paths.SAVEPOINT]]))[:32]
         self.inbox = Inbox(run, number, goal)
-        self._run = run
+        self.run = run
         self._files = {name: file for name, file in inputs.items() if paths.is_for_clients(name)}
         self._files[paths.PLAN] = run.commit(run.info.first_round).outputs[paths.CLIENT_PLAN]
         self._cached: dict[tuple[str, bool], bytes] = {}
         for name in self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}:
-            data = run.read(self._files[name])
-            self._cached |= {(name, False): data, (name, True): igzip.compress(data)}
+            data = self._cached[name, False] = run.read(self._files[name])
+            if self.config.settings.model is None:  # Only devices ask for gzip.
+                self._cached[name, True] = igzip.compress(data)
         parts = load_task(run, self.config, number, inputs)
         self.upload_limit, self._validator = parts.upload_limit, parts.validator(True)
         self.spools = SpoolFile(limits.waiting_bytes, self.upload_limit)
@@ -60,13 +65,17 @@ class OpenRound:
         workers = max(2, min(most, _WORKERS_BYTES // (self.config.task.update_bytes + 1)))
         self._workers = concurrent.futures.ThreadPoolExecutor(workers, "fedbeam-uploads")
 
+    def is_current(self) -> bool:
+        """Whether the run's config and the round's inputs are still those that it opened with."""
+        return (self.run.config(), self.run.inputs(self.number)) == (self.config, self._inputs)
+
     def has_file(self, name: str) -> bool:
         return name in self._files
 
     async def read_file(self, name: str, gzipped: bool) -> bytes:
         """Returns one of the round's client files. The name never becomes a path."""
         if (name, gzipped) not in self._cached:  # However many download it, there is one copy.
-            data = await self.in_worker(self._run.read, self._files[name])
+            data = await self.in_worker(self.run.read, self._files[name])
             data = await self.in_worker(igzip.compress, data) if gzipped else data
             self._cached.setdefault((name, gzipped), data)
         return self._cached[name, gzipped]
@@ -76,10 +85,14 @@ class OpenRound:
 
         Raises:
             DataError: The round would reject the upload.
-            RoundClosedError: The round takes no more uploads.
+            RoundClosedError: The round takes no more uploads, or no other from this client.
         """
-        with self._validating:
-            validate(self._validator, upload)
+        try:
+            with self._validating:
+                validate(self._validator, upload)
+        except DataError as error:
+            self._health.rejected(str(error))
+            raise
         self.inbox.add(name, upload)
 
     async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
@@ -105,7 +118,10 @@ class Inbox:
     def __init__(self, run: Run, round: int, goal: int) -> None:
         self._run, self._round, self._goal = run, round, goal
         self._changed = threading.Condition()
-        self._room = self._writing = 0
+        self._room = 0
+        self._writing: set[str] = set()
+        self.acknowledged: set[str] = set()
+        """The uploads that this very server stored."""
         self._shut = False
         self._stored: set[str] = set()
         self._failed: set[str] = set()
@@ -122,11 +138,22 @@ class Inbox:
             self._room, self._shut = max(self._goal - count_clients(waiting), at_least), False
 
     def add(self, name: str, upload: bytes) -> None:
-        with self._reserve():
-            self._failed.add(name)
-            self._run.uploads(self._round).write(name, upload)
-            self._stored.add(name)
-            self._failed.discard(name)
+        """Stores an upload. The same bytes again change nothing, and others are refused."""
+        folder = self._run.uploads(self._round)
+        with self._reserve(name) as is_new:
+            if not is_new:
+                is_ours = folder.read(name) == upload
+            else:
+                self._failed.add(name)
+                if is_ours := is_from_device(name):  # No one else has its token.
+                    folder.write(name, upload)
+                else:  # Another server may have the same client.
+                    is_ours = folder.create(name, upload)
+                self._stored.add(name)
+                self._failed.discard(name)
+                self.acknowledged.update([name] if is_ours else [])
+        if not is_ours:
+            raise RoundClosedError(f"Round {self._round} has another upload from this client.")
 
     def has(self, name: str) -> bool:
         """Whether the upload is known to be stored, be it by an earlier server."""
@@ -150,19 +177,20 @@ class Inbox:
             self._changed.wait_for(lambda: not self._writing)
 
     @contextlib.contextmanager
-    def _reserve(self) -> Iterator[None]:
+    def _reserve(self, name: str) -> Iterator[bool]:
+        """Holds a name for one writer. Yields whether it is new, and so takes a place."""
         committed = self._run.is_committed(self._round)  # Another driver may have run the round.
         with self._changed:
-            if committed or not self.has_room:
+            self._changed.wait_for(lambda: name not in self._writing)
+            is_new = name not in self._stored
+            if is_new and (committed or not self.has_room):
                 raise RoundClosedError(f"Round {self._round} is closed.")
-            self._room -= 1
-            self._writing += 1
-        stored = False
+            self._room -= is_new
+            self._writing.add(name)
         try:
-            yield
-            stored = True
+            yield is_new
         finally:
             with self._changed:
-                self._room += not stored
-                self._writing -= 1
+                self._room += name not in self._stored
+                self._writing.remove(name)
                 self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""Serves a run to devices, round after round."""
+"""Serves a run to its clients, round after round."""
 
 import contextlib
 import functools
@@ -9,14 +9,18 @@ from collections.abc import Callable
 
 from fedbeam.clients.addresses import File
 from fedbeam.clients.protocol import check_name
+from fedbeam.errors import RunError, StorageError, UsageError
+from fedbeam.pipelines.evaluate import Evaluate
+from fedbeam.pipelines.evaluation_loop import EvaluationLoop, OnEvaluation
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.watch import Watcher
-from fedbeam.runs.history import RoundResult
+from fedbeam.runs.history import RoundResult, late_uploads
 from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import Inbox, OpenRound
 from fedbeam.serving.server import DeviceServer
+from fedbeam.steps.check import Source
 from fedbeam.storage import Location, StorageOptions
 
 _LOG = logging.getLogger(__name__)
@@ -25,8 +29,8 @@ _STOP_POLL_SECONDS = 0.05
 
 def serve(
     run: Location,
-    population: str,
-    goal: int,
+    population: str | None = None,
+    goal: int | None = None,
     deadline: float | None = None,
     rounds: int | None = None,
     options: BeamOptions = None,
@@ -37,29 +41,40 @@ def serve(
     keyfile: File = None,
     public_url: str | None = None,
     api_key: str | None = None,
+    api_key_file: Location | None = None,
     allow_anyone: bool = False,
     task: str | None = None,
     retry_seconds: float = 1,
     limits: Limits | None = None,
+    evaluate: Evaluate | None = None,
+    evaluate_plan: Source | None = None,
+    evaluate_data: Location | None = None,
+    evaluate_every: int | None = None,
     storage_options: StorageOptions = None,
     on_ready: Callable[[str], None] = lambda url: None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
+    on_evaluation: OnEvaluation = lambda evaluation: None,
+    on_info: Callable[[str], None] = _LOG.info,
     on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
 ) -> int:
-    """Takes devices' uploads over HTTP, and runs each round when `watch` would.
+    """Takes clients' uploads over HTTP, and runs each round when `watch` would.
 
     Args:
-        population: The name that devices ask for.
+        population: The name that devices ask for. A model run needs none.
+        goal: The number of uploads at which a round starts. It is required.
         host, port: Where to listen. Port 0 takes any free one.
         certfile, keyfile: A PEM certificate chain and its key, to serve TLS.
         public_url: The address that replies name, such as a load balancer's.
-        api_key: The key that devices must send.
+        api_key: The key that clients must send.
+        api_key_file: In its place, a file with a key on each line, and after it maybe a client's
+            name. A change to the file takes effect within seconds.
         allow_anyone: Lets a server that others can reach go without a key.
         task: The task's name. By default the population's.
         retry_seconds: Devices come back after one to two times this.
         limits: What devices may take of the server.
         on_ready: Gets the server's local URL, once it listens.
+        on_info: Gets a line about each change to the key file.
 
     The other arguments are those of `watch`.
 
@@ -70,13 +85,27 @@ def serve(
         UsageError: An argument is wrong, or the server would be open to anyone.
         ListenError: The address cannot be used.
     """
-    endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
-    server = DeviceServer(
-        population, endpoint, limits=limits, retry_seconds=retry_seconds, on_warning=on_warning
+    if goal is None:
+        raise UsageError("serve needs a goal. Say at how many uploads a round starts, as goal=20.")
+    endpoint = Endpoint(
+        host, port, certfile, keyfile, public_url, api_key, allow_anyone, api_key_file
     )
-    task = population if task is None else check_name("task", task)
     opened = Run.open(run, storage_options)
-    with contextlib.ExitStack() as listening:
+    served = opened if opened.config().settings.model else population
+    if served is None:
+        raise UsageError(f"{opened} runs a plan, whose devices ask for a name. Give --population.")
+    server = DeviceServer(
+        served,
+        endpoint,
+        limits=limits,
+        retry_seconds=retry_seconds,
+        on_info=on_info,
+        on_warning=on_warning,
+    )
+    task = (population or "") if task is None else check_name("task", task)
+    evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
+    loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_warning)
+    with loop.in_background(on_round, stop) as on_round, contextlib.ExitStack() as listening:
         # Only once a round is open, so that the first device is not turned away.
         listen = functools.cache(lambda: on_ready(listening.enter_context(server).url))
         watcher = ServingWatcher(server, task, opened, goal, deadline, options, on_open=listen)
@@ -100,22 +129,32 @@ class ServingWatcher(Watcher):
         options: BeamOptions = None,
         on_open: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(run, goal, deadline, options)
+        super().__init__(run, goal, deadline, options, health=server.state.health)
         self._state, self._task, self._on_open = server.state, task, on_open
+        self._acknowledged: set[str] = set()
 
     def due(self) -> bool:
+        if self.run.is_committed(self.round):  # Its files may have expired already.
+            return True
+        if self._state.round and not self._state.round.is_current():
+            self.close()
         inbox = self._inbox()
         was_full = inbox.wait_until_full(0)
         if super().due():
             return True
         if was_full:  # Its uploads fell short, so take more.
             inbox.open(at_least=1)
+            self._state.announce()
         return False
 
     def finish_round(self) -> RoundResult:
-        self._inbox().shut()
+        if self._state.round:
+            self._state.round.inbox.shut()
         result = super().finish_round()
         self.close()
+        acknowledged, self._acknowledged = self._acknowledged, set()
+        if result.already_done and acknowledged:
+            self._tell_of_late(result, acknowledged)
         return result
 
     def wait_for_uploads(self, stop: threading.Event, seconds: float) -> None:
@@ -129,14 +168,30 @@ class ServingWatcher(Watcher):
         round, self._state.round = self._state.round, None
         if round is not None:
             round.close()
+            self._acknowledged |= round.inbox.acknowledged
+
+    def _tell_of_late(self, result: RoundResult, acknowledged: set[str]) -> None:
+        """Warns of uploads that were acknowledged here, after a rival had listed the round."""
+        try:
+            late = f"{len(acknowledged.intersection(late_uploads(self.run, result.commit))):,}"
+        except (StorageError, RunError):  # Its records have expired, or are out of reach.
+            late = "maybe some"
+        if late != "0":
+            self._state.on_warning(
+                f"Another driver ran round {result.round}, so {late} of the {len(acknowledged):,} "
+                "uploads that this server acknowledged came late, and will never count. Run no "
+                "`round`, `watch` or second `serve` beside it."
+            )
 
     def _inbox(self) -> Inbox:
         if self._state.round is None:
-            round = OpenRound(self.run, self.round, self._task, self.goal, self._state.limits)
+            limits, health = self._state.limits, self._state.health
+            round = OpenRound(self.run, self.round, self._task, self.goal, limits, health)
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(round.close)
                 round.inbox.open()
                 on_failure.pop_all()
             self._state.round = round
+            self._state.announce()
             self._on_open()
         return self._state.round.inbox

@@ -6,29 +6,38 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from fedbeam.runs.run import Run
 from fedbeam.serving.app import ServerState, start_app
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
+from fedbeam.serving.protocols.model import ModelProtocol
 from fedbeam.serving.protocols.simple import SimpleProtocol
 
 _LOG = logging.getLogger(__name__)
 
 
 class DeviceServer:
-    """Listens from when it is entered. It gives devices no task unless `state.round` is set."""
+    """Listens from when it is entered. It gives devices no task unless `state.round` is set.
+
+    It speaks the Federated Compute protocol to a population, or else the protocol of a model run.
+    """
 
     def __init__(
         self,
-        population: str,
+        served: str | Run,
         endpoint: Endpoint,
         *,
         limits: Limits | None = None,
         retry_seconds: float = 1,
+        on_info: Callable[[str], None] = _LOG.info,
         on_warning: Callable[[str], None] = _LOG.warning,
     ) -> None:
         self.state = ServerState(endpoint, limits or Limits(), on_warning)
-        self._routes = SimpleProtocol(self.state, population, retry_seconds).routes()
-        self._tls = endpoint.tls()
+        if isinstance(served, Run):
+            self._routes = ModelProtocol(self.state, served).routes()
+        else:
+            self._routes = SimpleProtocol(self.state, served, retry_seconds).routes()
+        self._tls, self._on_info = endpoint.tls(), on_info
 
     def __enter__(self) -> Self:
         self._listener = self.state.endpoint.listen()
@@ -56,11 +65,15 @@ class DeviceServer:
         self._runner = await start_app(self.state, self._routes)
         assert self._runner.server is not None
         accepting = self.state.connections.accept(self._listener, self._runner.server, self._tls)
-        self._accepting = asyncio.create_task(accepting)
+        following = self.state.follow_key_file(self._on_info)
+        self._tasks = [asyncio.create_task(accepting), asyncio.create_task(following)]
 
     async def _stop(self) -> None:
-        self._accepting.cancel()
-        await asyncio.wait([self._accepting])
+        self.state.is_stopping = True
+        self.state.announce()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
         self._listener.close()
         await self._runner.cleanup()
         await self.state.connections.close()

@@ -2,17 +2,20 @@
 
 import concurrent.futures
 import contextlib
+import pathlib
 import queue
 import subprocess
 import threading
 import time
 import types
+import urllib.parse
 
 import trustme
 
 from fedbeam.serving.serve import serve
-from tests.serving.wire import POPULATION
+from tests.serving.wire import POPULATION, request
 from tests.support.commands import FEDBEAM
+from tests.support.model_runs import floats, saved
 
 PATIENCE = 120
 
@@ -52,7 +55,17 @@ def serve_command(run, *flags):
 
 
 def stored(run):
-    return sorted(path.read_bytes() for path in run.folder.glob("uploads/*/*"))
+    return sorted(path.read_bytes() for path in pathlib.Path(str(run.folder)).glob("uploads/*/*"))
+
+
+def weights_of(value, examples=1):
+    """Returns an upload for a model of two values."""
+    return saved({"w": floats(value, value)}, num_examples=examples)
+
+
+def put(server, client, upload, round=1, headers=None):
+    path = f"/v1/rounds/{round}/uploads/{urllib.parse.quote(client, safe='')}"
+    return request("PUT", server.url + path, upload, headers)
 
 
 def eventually(condition):

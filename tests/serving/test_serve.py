@@ -8,8 +8,8 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
+from fedbeam.clients.keys import read_api_key
 from fedbeam.runs.run import Run
-from fedbeam.serving.keys import read_api_key
 from fedbeam.steps.init import import_savepoint
 from tests.serving.servers import certificates, eventually, serve_command, serving
 from tests.serving.wire import Device, request, text
@@ -126,7 +126,7 @@ def test_a_key_file_gives_the_same_key_however_it_was_saved(tmp_path, saved):
         ("--port {taken}", "Choose another --host or --port"),
         ("--public-url localhost:80", "no base URL"),
         ("--population a//b", "no population name"),
-        ("--api-key-file {folder}/lines", "cannot go in a header"),
+        ("--api-key-file {folder}/lines", "Write the key first"),
         ("--api-key-file {folder}/absent", "does not exist"),
         ("--keyfile {folder}/lines", "needs --certfile"),
         ("--certfile {folder}/lines", "no PEM certificate"),

@@ -1,28 +1,31 @@
-"""Serve a run to devices over the Federated Compute HTTP protocol.
+"""Serve a run to its clients over HTTP.
 
 It hands out the open round's files, checks and stores each upload, and closes rounds as `watch`
-does. It listens on loopback unless told otherwise. On SIGINT or SIGTERM it finishes the round that
-is under way, and exits with 0.
+does. A model run has two plain calls, and a plan has the Federated Compute protocol. It also
+answers /healthz and /metrics. It listens on loopback unless told otherwise. On SIGINT or SIGTERM it
+finishes the round that is under way, and exits with 0.
 """
 
 import argparse
 
 import fedbeam
 from fedbeam.cli import arguments as shared
-from fedbeam.cli.long_running import add_tensorboard, stop_on_signal, with_tensorboard
-from fedbeam.cli.printing import note, say
-from fedbeam.cli.views import say_round
+from fedbeam.cli.long_running import Log, add_driver_flags, driver_keywords
 
-EXAMPLE = "fedbeam serve runs/digits --population demo/digits --goal 20 --port 8080"
+EXAMPLE = (
+    "fedbeam serve runs/mine --goal 20\n"
+    "  fedbeam serve runs/digits --population demo/digits --goal 20 --port 8080"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
-    parser.add_argument("--population", required=True, metavar="NAME", help="what devices ask for")
+    parser.add_argument("--population", metavar="NAME", help="for a plan, what devices ask for")
     shared.add_schedule(parser)
     parser.add_argument("--task", metavar="NAME", help="the task's name (default: the population)")
     parser.add_argument(
         "--retry",
+        dest="retry_seconds",
         type=shared.duration,
         default=1.0,
         metavar="1s",
@@ -39,39 +42,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     network.add_argument("--certfile", metavar="F", help="serve TLS with this PEM certificate")
     network.add_argument("--keyfile", metavar="F", help="the certificate's private key")
     access = network.add_mutually_exclusive_group()
-    access.add_argument("--api-key-file", metavar="F", help="the key that devices must send")
+    access.add_argument(
+        "--api-key-file",
+        metavar="F",
+        help="clients' keys, one a line, as KEY or KEY NAME; a change needs no restart",
+    )
     access.add_argument(
         "--allow-anyone", action="store_true", help="serve other machines with no API key"
     )
-    add_tensorboard(parser)
+    add_driver_flags(parser)
     shared.add_beam_options(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from fedbeam.serving.keys import read_api_key
-
-    key_file = arguments.api_key_file
-    api_key = None if key_file is None else read_api_key(key_file)
-    with stop_on_signal() as stop:
-        fedbeam.serve(
-            arguments.run,
-            arguments.population,
-            arguments.goal,
-            arguments.deadline,
-            arguments.rounds,
-            arguments.beam_options,
-            host=arguments.host,
-            port=arguments.port,
-            certfile=arguments.certfile,
-            keyfile=arguments.keyfile,
-            public_url=arguments.public_url,
-            api_key=api_key,
-            allow_anyone=arguments.allow_anyone,
-            task=arguments.task,
-            retry_seconds=arguments.retry,
-            storage_options=arguments.storage_options,
-            on_ready=lambda url: say(f"Serving {arguments.population} at {url}"),
-            on_round=with_tensorboard(arguments, say_round),
-            on_warning=lambda warning: note(f"Still serving. {warning}"),
+def run(arguments: argparse.Namespace) -> int:
+    log, served = Log(arguments.log_format), arguments.population or "the model"
+    return log.run(
+        lambda stop: fedbeam.serve(
+            **driver_keywords(arguments, log),
+            on_ready=lambda url: log.info(f"Serving {served} at {url}", url=url),
+            on_info=log.info,
+            on_warning=lambda warning: log.warning(f"Still serving. {warning}"),
             stop=stop,
         )
+    )

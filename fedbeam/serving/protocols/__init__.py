@@ -1,1 +1,1 @@
-"""The protocols that the server speaks. Each gives its routes, and checks its own API key."""
+"""The protocols that the server speaks. Each gives its routes, and `app` checks their API key."""

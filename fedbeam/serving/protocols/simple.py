@@ -8,17 +8,15 @@ Tokens are signed, not stored. A device that holds one therefore takes no room f
 
 import asyncio
 import dataclasses
-import functools
 import re
 from typing import TypeVar
 
 import cachetools
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from google.protobuf.message import Message
 
 from fedbeam.clients import protocol
-from fedbeam.errors import DataError, RoundClosedError, UsageError
+from fedbeam.errors import DataError, RoundClosedError, StorageError, UsageError
 from fedbeam.protos import devices_pb2 as pb
 from fedbeam.runs import paths
 from fedbeam.serving import bodies, keys
@@ -45,6 +43,9 @@ class _Slot:
     name: str
     inbox: Inbox
     upload_limit: int
+    client: str | None = None
+    """The name that the device's key is tied to. All of that client's slots share one file."""
+    has_written: bool = False
     checksum: int | None = None
     spool: Spool | None = None
     refusal: tuple[type[web.HTTPError], str] | None = None
@@ -55,6 +56,10 @@ class _Slot:
     def wants_upload(self) -> bool:
         is_waiting = self.spool is not None and self.spool.is_kept
         return not (is_waiting or self.refusal or self.inbox.has(self.name))
+
+    @property
+    def owns_file(self) -> bool:
+        return self.client is None or self.has_written
 
     def release(self) -> None:
         if self.spool is not None:
@@ -96,14 +101,8 @@ class SimpleProtocol:
         for path, call in calls.items():
             # A proxy may have decoded the slashes of a population's name.
             pattern = path.replace("{population}", "{population:.+}")
-            routes.append(web.post(pattern, functools.partial(self._with_key, call)))
+            routes.append(web.post(pattern, call))
         return routes
-
-    async def _with_key(self, call: Handler, request: web.Request) -> web.StreamResponse:
-        key, given = self._state.endpoint.api_key, request.headers.get(protocol.API_KEY_HEADER, "")
-        if key is not None and not keys.matches(given, key):
-            raise web.HTTPUnauthorized(text=f"The {protocol.API_KEY_HEADER} is missing or wrong.")
-        return await call(request)
 
     async def _check_in(self, request: web.Request) -> web.Response:
         await self._read(request, pb.EligibilityEvalTaskRequest)
@@ -163,7 +162,7 @@ class SimpleProtocol:
         return _reply(protocol.finished_operation(response, metadata))
 
     async def _upload(self, request: web.Request) -> web.Response:
-        slot = self._slot(self._signer.subject("resource", request.match_info["resource"]))
+        slot = self._slot(request, self._signer.subject("resource", request.match_info["resource"]))
         if slot is None:
             raise web.HTTPUnauthorized(text=_BAD_TOKEN)
         if slot.wants_upload and (round := self._open_round(slot.id)):
@@ -206,7 +205,7 @@ class SimpleProtocol:
         if submitted.resource_name != self._signer.sign("resource", slot.id):
             raise web.HTTPBadRequest(text="This token's upload has another resource name.")
         async with slot.lock:
-            if not (slot.refusal or slot.inbox.has(slot.name)):
+            if not (slot.refusal or (slot.owns_file and slot.inbox.has(slot.name))):
                 await self._store(slot)
         if slot.refusal:
             kind, text = slot.refusal
@@ -230,14 +229,18 @@ class SimpleProtocol:
             spool.wait_for_server()
             try:
                 await round.in_worker(lambda: round.accept(slot.name, spool.read()))
-            except RoundClosedError:
-                refusal = (web.HTTPNotFound, _CLOSED)
+                slot.has_written = True
+            except StorageError:  # The write may have landed.
+                slot.has_written = True
+                raise
+            except RoundClosedError as error:
+                refusal = (web.HTTPNotFound, str(error))
             except DataError as error:
                 self._state.log.warn("invalid", f"Round {round.number} refused an upload: {error}.")
                 refusal = (web.HTTPBadRequest, f"The update is invalid: {error}.")
             finally:
                 spool.wait_for_device()
-        if refusal and not await slot.inbox.find(slot.name):
+        if refusal and not (slot.owns_file and await slot.inbox.find(slot.name)):
             slot.refusal = refusal
         slot.release()
 
@@ -245,7 +248,7 @@ class SimpleProtocol:
         await self._read(request, pb.Empty)
         slot = self._slot_in_path(request, "client")
         async with slot.lock:
-            if await slot.inbox.find(slot.name):
+            if slot.owns_file and await slot.inbox.find(slot.name):
                 raise web.HTTPUnauthorized(text=_BAD_TOKEN)
             slot.refusal = slot.refusal or (web.HTTPUnauthorized, _BAD_TOKEN)
             slot.release()
@@ -257,8 +260,9 @@ class SimpleProtocol:
         round, session = self._state.round, request.match_info["session"]
         if not _SESSION.fullmatch(session):
             raise web.HTTPBadRequest(text="The session id is malformed.")
-        task = self._assignments.get(session)
-        if task is None and round and round.inbox.has_room:
+        task, client = self._assignments.get(session), self._state.client(request)
+        has_sent = round and client and round.inbox.has(upload_name(session, client))
+        if task is None and round and round.inbox.has_room and not has_sent:
             task = self._assignments[session] = self._new_assignment(request, round, abilities)
         return task if task and (not wanted or task.task_name in wanted) else None
 
@@ -299,16 +303,18 @@ class SimpleProtocol:
         round = self._state.round
         return round if round and id.startswith(round.id) else None
 
-    def _slot(self, id: str | None) -> _Slot | None:
+    def _slot(self, request: web.Request, id: str | None) -> _Slot | None:
         """Returns the slot of a valid token, unless its round closed before it was first used."""
+        client = self._state.client(request)
         if id and id not in self._slots and (round := self._open_round(id)):
-            name = upload_name(self._signer.sign("client", id))
-            self._slots[id] = _Slot(id, name, round.inbox, round.upload_limit)
-        return self._slots.get(id or "")
+            name = upload_name(self._signer.sign("client", id), client)
+            self._slots[id] = _Slot(id, name, round.inbox, round.upload_limit, client)
+        slot = self._slots.get(id or "")
+        return slot if slot and slot.client == client else None
 
     def _slot_in_path(self, request: web.Request, purpose: str) -> _Slot:
         aggregation = request.match_info["aggregation"]
-        slot = self._slot(self._signer.subject(purpose, request.match_info["token"]))
+        slot = self._slot(request, self._signer.subject(purpose, request.match_info["token"]))
         if slot and slot.id == aggregation + slot.id[-keys.TOKEN_DIGITS :]:
             return slot
         if self._open_round(aggregation):

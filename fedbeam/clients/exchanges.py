@@ -1,0 +1,241 @@
+"""Where a model run's client gets the model and leaves its upload: a server, or a folder."""
+
+import contextlib
+import dataclasses
+import random
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable, Collection
+from typing import Protocol, TypeVar
+
+import requests
+
+from fedbeam.clients import protocol
+from fedbeam.clients.connection import Connection
+from fedbeam.compression import NO_LIMIT, Buffer
+from fedbeam.engine.models.model import Model, SentModel
+from fedbeam.engine.models.validation import ModelValidator
+from fedbeam.engine.validation import validate
+from fedbeam.errors import (
+    DataError,
+    FedbeamError,
+    MissingFileError,
+    RefusedError,
+    RoundClosedError,
+    RunError,
+    ServerError,
+    StorageError,
+    UsageError,
+)
+from fedbeam.formats import safetensors
+from fedbeam.runs import paths, records
+from fedbeam.runs.records import ClientConfig
+from fedbeam.runs.run import Run
+from fedbeam.storage import Folder
+
+Result = TypeVar("Result")
+
+_SUFFIX = ".safetensors"
+_CONFIG = paths.MODEL_FILES[paths.CLIENT_PLAN]
+_LOCAL_PAUSE, _REMOTE_PAUSE, _LONGEST_PAUSE = 0.05, 0.5, 5.0
+_REMEDIES = {
+    401: "Give the server's key with --api-key-file.",
+    403: "Check --name and the key.",
+    404: "Check that it serves a model run: a plan's devices take --population and --data.",
+}
+_jitter = random.SystemRandom()  # The module's own generator would move a seeded stream on.
+
+
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """What a round sends its clients."""
+
+    round: int
+    model: bytes
+    config: ClientConfig
+    id: str = ""
+
+
+class Exchange(Protocol):
+    """One client's way to a run."""
+
+    def next_offer(self, after: int) -> Offer | None:
+        """Returns the open round's offer if it is a later one, or else `None` after a while."""
+
+    def has_upload(self, round: int) -> bool:
+        """Whether this client has uploaded to the round, maybe before a restart."""
+
+    def upload(self, offer: Offer, upload: Buffer) -> None:
+        """Stores an upload whole, or not at all.
+
+        Raises:
+            DataError: The upload is invalid.
+            RoundClosedError: The round does not take it.
+        """
+
+    def rejection(self, round: int, sha256: str) -> str | None:
+        """Returns why a round that is over rejected the upload, if it did and will say so."""
+
+
+class ServerExchange:
+    """The calls to `fedbeam serve`. Any server that has the two main calls will do."""
+
+    def __init__(self, url: str, name: str, connection: Connection, stop: threading.Event) -> None:
+        self._url, self._name, self._connection, self._stop = url, name, connection, stop
+
+    def next_offer(self, after: int) -> Offer | None:
+        reply = self._send("GET", f"{protocol.MODEL}?after={after}", (200, 204))
+        if reply.status_code == 204:
+            self._stop.wait(_jitter.uniform(0, 1))  # A crowded server answers at once.
+            return None
+        number = reply.headers.get(protocol.ROUND_HEADER, "")
+        if not (number.isdecimal() and safetensors.is_safetensors(reply.content)):
+            raise ServerError(
+                f"{self._url} sent no model. Give the URL that `fedbeam serve` prints."
+            )
+        found, config = self._send("GET", protocol.MODEL_CONFIG, (200, 404)), ClientConfig()
+        if found.status_code == 200:
+            config = records.load(found.content, ClientConfig, f"The config from {self._url}")
+        round_id = reply.headers.get(protocol.ROUND_ID_HEADER, "")
+        return Offer(int(number), reply.content, config, round_id)
+
+    def has_upload(self, round: int) -> bool:
+        return self._send("GET", self._path(round), (200, 404, 405, 501)).status_code == 200
+
+    def upload(self, offer: Offer, upload: Buffer) -> None:
+        headers = {"Content-Type": protocol.OCTETS}
+        headers |= {protocol.ROUND_ID_HEADER: offer.id} if offer.id else {}
+        answers = (200, 201, 400, 409, 413)
+        reply = self._send("PUT", self._path(offer.round), answers, headers, upload)
+        reason = reply.content[:1000].decode(errors="replace").strip()
+        if reply.status_code == 409:
+            raise RoundClosedError(reason)
+        if not reply.ok:
+            raise DataError(reason.removeprefix("The upload is invalid: ").removesuffix("."))
+
+    def rejection(self, round: int, sha256: str) -> str | None:
+        with contextlib.suppress(ServerError, ValueError, KeyError, TypeError):
+            reply = self._send("GET", f"{self._path(round)}?sha256={sha256}", (200,))
+            return str(reply.json()["rejected"])
+        return None
+
+    def _path(self, round: int) -> str:
+        return protocol.MODEL_UPLOAD.format(round=round, client=urllib.parse.quote(self._name, ""))
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        answers: Collection[int],
+        headers: dict[str, str] | None = None,
+        body: Buffer | None = None,
+    ) -> requests.Response:
+        try:
+            return self._connection.send(method, self._url + path, answers, headers, body)
+        except RefusedError as error:
+            raise ServerError(f"{error} {_REMEDIES.get(error.status, 'Check the URL.')}") from None
+
+
+class FolderExchange:
+    """A run's folder or bucket. It needs only clients/ and uploads/, and reads the rest if it may.
+
+    It asks again after a failure of the storage, for `patience` seconds.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        patience: float,
+        stop: threading.Event,
+        on_warning: Callable[[str], None],
+    ) -> None:
+        self._folder, self._name, self._file = folder, name, name + _SUFFIX
+        self._patience, self._stop, self._on_warning = patience, stop, on_warning
+        self._pause = self._shortest = _LOCAL_PAUSE if folder.is_local else _REMOTE_PAUSE
+        self._newest = 0
+        self._run: Run | None = None
+        with contextlib.suppress(StorageError, RunError):
+            self._run = Run.open(folder)
+        if not folder.exists(_CONFIG):
+            if self._run:
+                self._run.client_config()  # It says why a plan's run will not do.
+            raise UsageError(
+                f"{folder} is no model run: it has no {_CONFIG}. Give the folder of "
+                "`fedbeam init --model`, or a server's URL with its http:// or https://."
+            )
+
+    def next_offer(self, after: int) -> Offer | None:
+        if offer := self._patiently(lambda: self._read_offer(after)):
+            self._pause = self._shortest
+            return offer
+        self._stop.wait(self._pause)
+        self._pause = min(1.1 * self._pause, 10 * self._shortest)
+        return None
+
+    def _read_offer(self, after: int) -> Offer | None:
+        if (round := self._open_round()) <= after:
+            return None
+        try:
+            model = self._folder.read(_model_path(round))
+        except MissingFileError:  # It is being published, or has just expired.
+            self._newest = 0
+            return None
+        where = self._folder.locate(_CONFIG)
+        return Offer(round, model, records.load(self._folder.read(_CONFIG), ClientConfig, where))
+
+    def _open_round(self) -> int:
+        """Returns the newest round that has a model. While nothing changes, it lists nothing."""
+        known, exists = self._newest, self._folder.exists
+        if not known or exists(_model_path(known + 1)) or not exists(_model_path(known)):
+            self._newest = max(paths.numbers(self._folder.children(paths.CLIENTS)), default=0)
+        return self._newest
+
+    def has_upload(self, round: int) -> bool:
+        return self._patiently(lambda: (self._folder / paths.uploads(round)).exists(self._file))
+
+    def upload(self, offer: Offer, upload: Buffer) -> None:
+        self._check(offer, upload)
+        if self._patiently(self._open_round) > offer.round:
+            raise RoundClosedError(f"Round {offer.round} is closed.")
+        uploads = self._folder / paths.uploads(offer.round)
+        if not self._patiently(lambda: uploads.create(self._file, bytes(upload))):
+            raise RoundClosedError(f"Round {offer.round} has another upload from this client.")
+
+    def _check(self, offer: Offer, upload: Buffer) -> None:
+        """Makes the round's own checks, as a server would."""
+        sent, weighted = safetensors.decode(offer.model), False
+        with contextlib.suppress(FedbeamError):
+            own = self._run and self._run.config().settings.model
+            weighted = bool(own and own.is_weighted)
+        model = SentModel(Model.of(sent.tensors(), sent.metadata, None), lambda: offer.model)
+        validate(ModelValidator(model, offer.round, weighted, None, NO_LIMIT), upload)
+
+    def rejection(self, round: int, sha256: str) -> str | None:
+        return read_rejection(self._run, round, self._name) if self._run else None
+
+    def _patiently(self, ask: Callable[[], Result]) -> Result:
+        end, pause = None, self._shortest
+        while True:
+            try:
+                return ask()
+            except StorageError as error:
+                if end is None:
+                    end = time.monotonic() + self._patience
+                    self._on_warning(f"{error} Trying again for {self._patience:g} s.")
+                if time.monotonic() >= end or self._stop.wait(pause):
+                    raise
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def read_rejection(run: Run, round: int, client: str) -> str | None:
+    """Returns why a committed round left a client's upload out, if its records are within reach."""
+    with contextlib.suppress(StorageError, RunError):
+        if run.is_committed(round) and (commit := run.commit(round)).counts.rejected:
+            return run.record(commit).rejected.get(client)
+    return None
+
+
+def _model_path(round: int) -> str:
+    return paths.published(round - 1, paths.CLIENT_INIT, is_model=True)

@@ -1,0 +1,175 @@
+"""A model run's client: it trains with the user's function, once in each round."""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from fedbeam.clients.addresses import File, base_url
+from fedbeam.clients.connection import Connection, check_secure
+from fedbeam.clients.exchanges import Exchange, FolderExchange, Offer, ServerExchange
+from fedbeam.clients.functions import Train, make_upload
+from fedbeam.clients.keys import read_api_key
+from fedbeam.errors import (
+    DataError,
+    RoundClosedError,
+    ServerError,
+    StorageError,
+    UnavailableError,
+    UsageError,
+)
+from fedbeam.formats import safetensors
+from fedbeam.runs import records
+from fedbeam.runs.run import run_folder
+from fedbeam.runs.uploads import check_client_name
+from fedbeam.storage import Location, StorageOptions
+from fedbeam.text import printable
+
+_LOG = logging.getLogger(__name__)
+_METRICS_SHOWN = 4
+
+
+def _show(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def join(
+    server: Location,
+    train: Train,
+    name: str,
+    rounds: int | None = None,
+    *,
+    api_key: str | None = None,
+    api_key_file: Location | None = None,
+    cafile: File = None,
+    insecure: bool = False,
+    patience: float = 60,
+    storage_options: StorageOptions = None,
+    on_progress: Callable[[str], None] = _show,
+    on_warning: Callable[[str], None] = _LOG.warning,
+    stop: threading.Event | None = None,
+) -> int:
+    """Takes part in a model run's rounds, once in each, also across restarts.
+
+    Args:
+        server: The URL of `fedbeam serve`, or else the run's folder or bucket.
+        train: `train(weights, config)` returns the new weights, the number of examples and metrics.
+            Its own errors pass through.
+        name: This client's name, which no other client of the run may have.
+        rounds: How many more rounds to take part in. By default there is no end.
+        api_key, api_key_file: The server's key, or a file that holds it.
+        cafile: A PEM certificate authority to trust.
+        insecure: Allows plain HTTP to another machine, though the network then sees everything.
+        patience: For how many seconds to ask again after a failure that may pass.
+        storage_options: Arguments for a bucket's fsspec file system.
+        on_progress: Gets a line about each step. By default it goes to standard error.
+        on_warning: Gets a line about each outage, miss and rejection. By default it is logged.
+        stop: Ends the client once it is set. Training that is under way is finished and sent first.
+
+    Returns:
+        How many rounds it took part in.
+
+    Raises:
+        DataError: What `train` returned cannot be an upload, or the upload was refused.
+        ServerError, StorageError: The server or the storage stays away, or refuses this client.
+        UsageError: An argument is wrong.
+    """
+    if not callable(train):
+        raise UsageError(
+            f"train is a {type(train).__name__}. Give a function of weights and config."
+        )
+    if not (rounds is None or (isinstance(rounds, int) and rounds >= 0)):
+        raise UsageError(f"rounds is {rounds!r}. Give a whole number, or None for no end.")
+    name, stop = check_client_name(str(name)), stop or threading.Event()
+    exchange: Exchange
+    with contextlib.ExitStack() as stack:
+        if isinstance(server, str) and server.strip().lower().startswith(("http://", "https://")):
+            url = _checked_url(server, insecure)
+            key = api_key if api_key_file is None else read_api_key(api_key_file)
+            connection = Connection(key, cafile, patience, stop, on_warning, insecure)
+            stack.callback(connection.close)
+            exchange = ServerExchange(url, name, connection, stop)
+        else:
+            folder = run_folder(server, storage_options)
+            exchange = FolderExchange(folder, name, patience, stop, on_warning)
+        client = _Client(exchange, train, name, on_progress, on_warning)
+        try:
+            while not stop.is_set() and (rounds is None or client.rounds < rounds):
+                client.step(stop)
+        except UnavailableError as error:
+            if not stop.is_set():
+                raise ServerError(
+                    f"{error} Check the URL and that the server runs, or raise --patience."
+                ) from None
+        except StorageError:
+            if not stop.is_set():
+                raise
+    return client.rounds
+
+
+def _checked_url(server: str, insecure: bool) -> str:
+    url = base_url(server, "--server")
+    try:
+        check_secure(url, insecure)
+    except UsageError:
+        raise UsageError(
+            f"{url} has no TLS, so the network would see the key and the weights. Use https://, "
+            "or on a network that you trust give --insecure (in Python, insecure=True)."
+        ) from None
+    return url
+
+
+class _Client:
+    def __init__(
+        self,
+        exchange: Exchange,
+        train: Train,
+        name: str,
+        on_progress: Callable[[str], None],
+        on_warning: Callable[[str], None],
+    ) -> None:
+        self._exchange, self._train, self._name = exchange, train, name
+        self._on_progress, self._on_warning = on_progress, on_warning
+        self.rounds = self._done = 0
+        self._unjudged: tuple[int, str] | None = None
+        self._is_waiting = False
+
+    def step(self, stop: threading.Event) -> None:
+        """Takes part in the next round, if one opens soon."""
+        offer = self._exchange.next_offer(self._done)
+        if offer is None or stop.is_set():
+            if offer is None and not self._is_waiting:
+                self._on_progress("Waiting for the next round")
+            self._is_waiting = True
+            return
+        self._is_waiting = False
+        if self._unjudged and (reason := self._exchange.rejection(*self._unjudged)):
+            self._on_warning(f"Round {self._unjudged[0]} left this client's upload out: {reason}.")
+        self._unjudged = None
+        if self._exchange.has_upload(offer.round):
+            self._on_progress(f"Round {offer.round}: it already has an upload from {self._name}")
+            self._done = offer.round
+        else:
+            self._take_part(offer)
+
+    def _take_part(self, offer: Offer) -> None:
+        self._on_progress(f"Round {offer.round}: training")
+        began = time.monotonic()
+        try:
+            upload = make_upload(self._train, offer.model, offer.config, offer.round, self._name)
+            seconds = time.monotonic() - began
+            self._exchange.upload(offer, upload)
+        except DataError as error:
+            raise DataError(f"The upload for round {offer.round} was refused: {error}.") from None
+        except RoundClosedError as error:  # Should it take uploads again, it will be offered again.
+            self._on_warning(f"Round {offer.round} went on without this upload. {error}")
+            return
+        self.rounds, self._done = self.rounds + 1, offer.round
+        self._unjudged = (offer.round, records.sha256(upload))
+        metrics = safetensors.decode(upload).metadata
+        shown = [f"{n} {float(metrics[n]):.6g}" for n in metrics if n != "round"][-_METRICS_SHOWN:]
+        self._on_progress(
+            f"Round {offer.round}: sent, after {seconds:.1f} s of training; {', '.join(shown)}"
+        )

@@ -1,0 +1,112 @@
+"""API keys, and the file that holds them."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+
+from fedbeam.clients.protocol import check_api_key
+from fedbeam.errors import StorageError, UsageError
+from fedbeam.runs.uploads import check_client_name
+from fedbeam.storage import Location, read_file
+
+_LOOKS_LIKE_A_KEY = re.compile(r"(?=.*[0-9])[A-Za-z0-9+/=_-]{24,}")
+_OTHER_SEPARATOR = re.compile(r"\S+[:,;] \S|\S+ [=:,;]|[0-9a-f]{24,}[,;]|\S+[,;][0-9a-f]{24}")
+_SHORTEST_REAL_KEY = 24
+
+
+class ApiKeys:
+    """The keys that a server takes, each maybe tied to a client's name.
+
+    A key file has a key on each line, and after it maybe a space and a name.
+
+    Raises:
+        UsageError, StorageError: The file cannot be used as it is now.
+    """
+
+    def __init__(self, key: str | None = None, file: Location | None = None) -> None:
+        self.file, self.are_required = file, not (key is None and file is None)
+        self._entries: dict[str, tuple[str, str | None]] = (
+            {_digest(key): (key, None)} if key else {}
+        )
+        self._names: set[str | None] = set()
+        self._applied = self._last_read = None if file is None else read_file(file)
+        for problem in () if self._applied is None else self._apply(self._applied):
+            raise UsageError(problem)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, _ in self._entries.values())
+
+    def is_taken(self, client: str) -> bool:
+        """Whether a name is tied to a key."""
+        return client in self._names
+
+    def client(self, given: str) -> str | None:
+        """Returns the name that a key is tied to, if any. Raises KeyError for a wrong key."""
+        return self._entries[_digest(given)][1]  # By digest, so the time taken gives no hint.
+
+    def refresh(self) -> list[str] | None:
+        """Takes up a change to the file, and returns its problems. Returns `None` with no change.
+
+        A change counts once two reads agree, so that a file is never caught half written. A bad
+        line is skipped, so that it holds up no withdrawal of another key.
+        """
+        assert self.file is not None
+        try:
+            content, problems = read_file(self.file), []
+        except StorageError as error:
+            content, problems = None, [f"The keys stay as they were. {error}"]
+        is_settled, self._last_read = content == self._last_read, content
+        if not is_settled or content == self._applied:
+            return None
+        self._applied = content
+        return problems if content is None else self._apply(content)
+
+    def _apply(self, content: bytes) -> list[str]:
+        entries: dict[str, tuple[str, str | None]] = {}
+        problems = []
+        for number, line in enumerate(content.decode("utf-8-sig", "replace").splitlines(), 1):
+            if line.strip() and not line.lstrip().startswith("#"):
+                where = f"line {number} of {self.file}"
+                try:
+                    key, name = _parse_line(line, where)
+                    if entries.setdefault(_digest(key), (key, name)) != (key, name):
+                        raise UsageError(f"The key on {where} has another name above. Keep one.")
+                except UsageError as error:
+                    problems.append(str(error))
+        self._entries, self._names = entries, {name for _, name in entries.values()}
+        if not (entries or problems):
+            problems.append(f"{self.file} holds no key. Add one, as from `openssl rand -hex 32`.")
+        return problems
+
+
+def _parse_line(line: str, where: str) -> tuple[str, str | None]:
+    """Returns a line's key and name. No error quotes the line, as either part may be a secret."""
+    key, *rest = line.split(maxsplit=1)
+    check_api_key(key, f"The API key on {where}")
+    name = re.sub(r"(^|\s)#.*", "", "".join(rest)).strip()
+    # Taken as written, a name would be a key that anyone can guess.
+    is_swapped = len(key) < _SHORTEST_REAL_KEY and _LOOKS_LIKE_A_KEY.fullmatch(name)
+    if is_swapped or _OTHER_SEPARATOR.match(f"{key} {name}"):
+        raise UsageError(f"Cannot read {where}. Write the key first, then a space and the name.")
+    try:
+        return key, check_client_name(name) if name else None
+    except UsageError:
+        raise UsageError(
+            f"The name on {where} cannot be a client's. Use up to 200 bytes of printable text, "
+            "with no slash and no dot at its start."
+        ) from None
+
+
+def read_api_key(file: Location) -> str:
+    """Returns the key in a client's key file, which has one line of a server's."""
+    first, *others = ApiKeys(file=file)
+    if others:
+        raise UsageError(f"{file} holds several keys. Give a client a file with only its own.")
+    return first
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()

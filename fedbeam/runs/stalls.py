@@ -1,0 +1,53 @@
+"""When the open round counts as stalled, and the note that a driver leaves of it for `status`."""
+
+import dataclasses
+import datetime
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from fedbeam.errors import MissingFileError
+from fedbeam.runs import paths, records
+from fedbeam.runs.records import Commit
+from fedbeam.runs.run import Run
+
+ROUNDS_COMPARED = 10
+SHORTEST_STALL = 600.0
+
+_NOTE = f"{paths.PRIVATE}/stall.json"
+_FACTOR = 10
+_UNITS = (("days", 86400), ("h", 3600), ("min", 60))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stall:
+    """The last round that a driver found stalled."""
+
+    round: int
+    noticed_at: str
+
+    @classmethod
+    def read(cls, run: Run) -> "Stall | None":
+        try:
+            return records.load(run.folder.read(_NOTE), cls, run.folder.locate(_NOTE))
+        except MissingFileError:
+            return None
+
+    def write(self, run: Run) -> None:
+        run.folder.write(_NOTE, records.dump(self), durable=False)
+
+
+def commit_time(commit: Commit) -> float:
+    """Returns when a commit opened the next round, in seconds since the epoch."""
+    return datetime.datetime.fromisoformat(commit.committed_at).timestamp()
+
+
+def stall_age(commit_times: Sequence[float]) -> float:
+    """Returns the age at which a round has stalled: ten times the usual, or ten minutes."""
+    gaps = [after - before for before, after in itertools.pairwise(commit_times)]
+    return max(_FACTOR * statistics.median(gaps[-ROUNDS_COMPARED:] or [0]), SHORTEST_STALL)
+
+
+def spell_duration(seconds: float) -> str:
+    unit, size = next((each for each in _UNITS if seconds >= 2 * each[1]), ("s", 1))
+    return f"{seconds / size:,.0f} {unit}"
