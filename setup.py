@@ -30,6 +30,7 @@ setup(
         "ml-dtypes>=0.2",
         "msgspec>=0.18",
         "numpy>=1.25",
+        "obstore>=0.12",
         "packaging>=22",
         "prometheus-client>=0.20",
         "protobuf>=4.25",

@@ -114,6 +114,7 @@ def init_run(
         outlier_factor=given.get("outlier_factor") or None,
     )
     folder = run_folder(run, storage_options)
+    folder.exists(paths.RUN)  # A wrong bucket should show before a large model is read.
     if plan is None:
         own = _model_settings({name: given[name] for name in for_models if name in given})
         if own.aggregate == "krum" and settings.min_clients > MAX_KRUM_CLIENTS:

@@ -2,18 +2,22 @@
 
 import abc
 import asyncio
+import contextlib
 import dataclasses
+import functools
+import os
+import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, ClassVar, Self
 
-from fedbeam.compression import NO_LIMIT, gunzip
-from fedbeam.errors import DataError, StorageError, TooLargeError, UnreadableError
+import cachetools
+
+from fedbeam.compression import NO_LIMIT
+from fedbeam.errors import StorageError, TooLargeError, UnreadableError
+from fedbeam.storage.downloader import Download, Downloader, NotDownloaded
 from fedbeam.storage.folder import Content, Folder, Kept, Listing, retried
 from fedbeam.storage.readahead import read_ahead
-
-# Some systems allow a process only 256 open files.
-CONNECTIONS = 192
 
 Entry = tuple[str, dict[str, Any]]
 """A name, with its size and version. A delete marker has no size, and a cut-off name neither."""
@@ -21,36 +25,19 @@ Page = tuple[list[Entry], Any]
 """Some entries, and the token for the next ones if there are more."""
 
 _buckets_seen: set[str] = set()
+# A downloader's credentials are fixed, and those that the libraries give last five minutes or more.
+_downloaders: cachetools.TTLCache = cachetools.TTLCache(maxsize=8, ttl=120)
+_lock = threading.Lock()
 
 
-@dataclasses.dataclass(frozen=True)
-class Download:
-    """An object as it is stored."""
-
-    data: bytes
-    encoding: str | None
-
-    @classmethod
-    async def collect(
-        cls, chunks: AsyncIterator[bytes], encoding: str | None, most: int
-    ) -> "Download | None":
-        parts, size = [], 0
-        async for chunk in chunks:
-            if (size := size + len(chunk)) > most:
-                return None
-            parts.append(chunk)
-        return cls(b"".join(parts), encoding)
-
-    def content(self, limit: int = NO_LIMIT) -> bytes:
-        """Undoes `Content-Encoding: gzip`. Raises `TooLargeError` past `limit` bytes."""
-        if (self.encoding or "").lower() != "gzip":
-            return self.data
-        try:
-            return bytes(gunzip(self.data, limit, layers=1))
-        except TooLargeError:
-            raise
-        except DataError:  # A device chose that label. Its bytes are for the reader to judge.
-            return self.data
+async def collect(chunks: AsyncIterator[bytes], encoding: str | None, most: int) -> Download | None:
+    """Returns a reply's body, or `None` as soon as it has over `most` bytes."""
+    parts, size = [], 0
+    async for chunk in chunks:
+        if (size := size + len(chunk)) > most:
+            return None
+        parts.append(chunk)
+    return Download(b"".join(parts), encoding)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +51,8 @@ class BucketFolder(Folder, abc.ABC):
     attempts: ClassVar[int] = 9
     page_size: ClassVar[int]
     sign_in: ClassVar[str]
+    variables: ClassVar[tuple[str, ...]]
+    """How the environment variables that give its address and credentials begin."""
 
     @property
     def bucket(self) -> str:
@@ -91,15 +80,33 @@ class BucketFolder(Folder, abc.ABC):
         download = self._start_download(path, NO_LIMIT).result()
         if not isinstance(download, Download):
             raise StorageError(f"{self.locate(path)} is {download}. Store it again, or restore it.")
-        return download.content()
+        return bytes(download.content())
 
     def read_each(self, files: Listing, limit: int) -> Iterator[Content]:
-        for download in read_ahead(files, limit, self._start_download):
+        def read(downloader: Downloader, path: str, most: int) -> Download | UnreadableError | None:
+            try:
+                return downloader.get(self._name(path), most)
+            except NotDownloaded:
+                return self._start_download(path, most).result()
+
+        def start(path: str, most: int) -> Future[Download | UnreadableError | None]:
+            if downloader := self._downloader():
+                return downloader.threads.submit(read, downloader, path, most)
+            return self._start_download(path, most)
+
+        for download in read_ahead(files, limit, start):
             try:
                 content = download.content(limit) if isinstance(download, Download) else download
             except TooLargeError:
                 content = None
             yield content
+
+    def _read_range(self, path: str, offset: int, size: int) -> bytes | memoryview:
+        if downloader := self._downloader():
+            with contextlib.suppress(NotDownloaded):
+                if part := downloader.get(self._name(path), NO_LIMIT, (offset, offset + size)):
+                    return part.data
+        return super()._read_range(path, offset, size)
 
     @retried
     def list(self, path: str = "") -> Listing:
@@ -197,6 +204,23 @@ class BucketFolder(Folder, abc.ABC):
 
         return asyncio.run_coroutine_threadsafe(download(), fs.loop)
 
+    def _downloader(self) -> Downloader | None:
+        """Returns this process's, unless the options hold something that only fsspec knows."""
+        key = (os.getpid(), self._service)
+        with _lock:
+            if (found := _downloaders.get(key, False)) is False:
+                fs, found = self._connected(""), None
+                with contextlib.suppress(Exception):  # fsspec will meet it too, and explain it.
+                    found = self._make_downloader(fs)
+                _downloaders[key] = found
+            return found
+
+    @functools.cached_property
+    def _service(self) -> str:
+        """Differs for another bucket, and for other options or variables that lead to it."""
+        variables = [each for each in os.environ.items() if each[0].startswith(self.variables)]
+        return repr((type(self), self.bucket, self.options, variables))
+
     @retried
     def _connected(self, path: str) -> Any:
         """Looking for credentials may block, so it must not happen in the event loop."""
@@ -208,6 +232,9 @@ class BucketFolder(Folder, abc.ABC):
     def _name(self, path: str) -> str:
         """The object's name within the bucket."""
         return self._key(path).partition("/")[2]
+
+    @abc.abstractmethod
+    def _make_downloader(self, fs: Any) -> Downloader | None: ...
 
     @abc.abstractmethod
     def _has_object(self, name: str) -> bool: ...

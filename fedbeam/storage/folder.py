@@ -184,7 +184,7 @@ class Folder:
             pool.shutdown(cancel_futures=True)
 
     @retried
-    def _read_range(self, path: str, offset: int, size: int) -> bytes:
+    def _read_range(self, path: str, offset: int, size: int) -> bytes | memoryview:
         try:
             return (
                 self._fs.cat_file(self._key(path), start=offset, end=offset + size) if size else b""

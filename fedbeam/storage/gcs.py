@@ -12,13 +12,15 @@ from google.auth.exceptions import DefaultCredentialsError
 
 from fedbeam.compat.gcsfs import GcsFileSystem
 from fedbeam.errors import UnreadableError
-from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download, Entry, Page
+from fedbeam.storage.bucket import BucketFolder, Entry, Page, collect
+from fedbeam.storage.downloader import CONNECTIONS, Download, Downloader
 from fedbeam.storage.folder import retried
 
 # gcsfs would wait for ever on a silent connection.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
 _CUSTOMER_KEY = re.compile(rb"EncryptedWithCustomerEncryptionKey|customer-supplied", re.IGNORECASE)
 _ONE_REQUEST_BYTES = 2**31
+_PLAIN_OPTIONS = {"endpoint_url", "project", "token"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,7 @@ class GcsFolder(BucketFolder):
     sign_in: ClassVar[str] = (
         "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS"
     )
+    variables: ClassVar[tuple[str, ...]] = ("GOOGLE_", "STORAGE_EMULATOR_HOST")
 
     def is_transient(self, error: Exception) -> bool:
         if _status(error) == 401:  # gcsfs reports so a token that it failed to refresh, too.
@@ -51,6 +54,18 @@ class GcsFolder(BucketFolder):
             defaults["token"] = "anon"  # Or else gcsfs would look for a metadata server.
         given = apply_config(GcsFileSystem, dict(self.options))
         return GcsFileSystem(**{**defaults, **given, "use_listings_cache": False})
+
+    def _make_downloader(self, fs: Any) -> Downloader | None:
+        if apply_config(GcsFileSystem, dict(self.options)).keys() - _PLAIN_OPTIONS:
+            return None
+        fs.credentials.maybe_refresh()
+        url, signed_in = fs.base.removesuffix("/storage/v1/"), fs.credentials.credentials
+        settings = {"bearer_token": signed_in.token} if signed_in else {"skip_signature": True}
+        # Otherwise GCS would unpack a gzip, without a bound.
+        as_stored = {"default_headers": {"Accept-Encoding": "gzip"}}
+        return Downloader(
+            "GCSStore", self.bucket, url, base_url=url, client_options=as_stored, **settings
+        )
 
     def _has_object(self, name: str) -> bool:
         try:
@@ -104,12 +119,12 @@ class GcsFolder(BucketFolder):
         async with fs.get_object(self.bucket, name) as reply:
             encoding = reply.headers.get("Content-Encoding")
             if not reply.ok:
-                complaint = Download(await reply.read(), encoding).content()
+                complaint = bytes(Download(await reply.read(), encoding).content())
                 if reply.status == 400 and _CUSTOMER_KEY.search(complaint):
                     raise UnreadableError("unreadable: encrypted with a key of its writer's")
                 validate_response(reply.status, complaint, name)
                 reply.raise_for_status()
-            return await Download.collect(reply.content.iter_any(), encoding, most)
+            return await collect(reply.content.iter_any(), encoding, most)
 
     def _create(self, path: str, data: bytes, temp_dir: str | None) -> None:
         self._fs.pipe_file(self._key(path), data, mode="create", chunksize=_ONE_REQUEST_BYTES)

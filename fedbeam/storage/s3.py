@@ -2,26 +2,33 @@
 
 import dataclasses
 import datetime
+import re
 from typing import Any, ClassVar
 
 from botocore.exceptions import NoCredentialsError, ParamValidationError, PartialCredentialsError
+from fsspec.asyn import sync
 from fsspec.config import apply_config
 
 from fedbeam.compat.s3fs import S3FileSystem
 from fedbeam.errors import UnreadableError
-from fedbeam.storage.bucket import CONNECTIONS, BucketFolder, Download, Entry, Page
+from fedbeam.storage.bucket import BucketFolder, Entry, Page, collect
+from fedbeam.storage.downloader import CONNECTIONS, Download, Downloader
 from fedbeam.storage.folder import retried
 
 # botocore's defaults are ten connections, and retries that would multiply with ours.
 _CONFIG = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
 _CHUNK_BYTES = 1 << 20
 _UNSIGNED = (NoCredentialsError, PartialCredentialsError)
+_PLAIN_OPTIONS = {"anon", "endpoint_url", "key", "secret", "token", "profile"}
+_PLAIN_CLIENT_OPTIONS = {"endpoint_url", "region_name"}
+_AMAZON = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
 
 @dataclasses.dataclass(frozen=True)
 class S3Folder(BucketFolder):
     page_size: ClassVar[int] = 1000
     sign_in: ClassVar[str] = "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+    variables: ClassVar[tuple[str, ...]] = ("AWS_",)
 
     def is_transient(self, error: Exception) -> bool:
         return super().is_transient(error) and not isinstance(
@@ -36,6 +43,26 @@ class S3Folder(BucketFolder):
         given = apply_config(S3FileSystem, dict(self.options))
         config = {**_CONFIG, **given.get("config_kwargs", {})}
         return S3FileSystem(**{**given, "config_kwargs": config, "use_listings_cache": False})
+
+    def _make_downloader(self, fs: Any) -> Downloader | None:
+        given = apply_config(S3FileSystem, dict(self.options))
+        for_client = given.pop("client_kwargs", None) or {}
+        if given.keys() - _PLAIN_OPTIONS or for_client.keys() - _PLAIN_CLIENT_OPTIONS:
+            return None
+        url, region = fs.s3.meta.endpoint_url, fs.s3.meta.region_name
+        settings: dict[str, Any] = {"endpoint": url, "region": region or "us-east-1"}
+        if _AMAZON.fullmatch(url):  # obstore follows no redirect to the bucket's region.
+            headers = self._call("head_bucket")["ResponseMetadata"]["HTTPHeaders"]
+            settings = {"region": headers["x-amz-bucket-region"]}
+        if fs.anon:
+            return Downloader("S3Store", self.bucket, url, **settings, skip_signature=True)
+        secrets = (fs.key, fs.secret, fs.token)
+        if not fs.key:
+            found = sync(fs.loop, fs.session.get_credentials)
+            secrets = sync(fs.loop, found.get_frozen_credentials)[:3]
+        names = ("access_key_id", "secret_access_key", "session_token")
+        settings |= {name: text for name, text in zip(names, secrets, strict=True) if text}
+        return Downloader("S3Store", self.bucket, url, **settings)
 
     def _has_object(self, name: str) -> bool:
         try:
@@ -98,7 +125,7 @@ class S3Folder(BucketFolder):
             raise
         try:
             chunks = reply["Body"].iter_chunks(_CHUNK_BYTES)
-            return await Download.collect(chunks, reply.get("ContentEncoding"), most)
+            return await collect(chunks, reply.get("ContentEncoding"), most)
         finally:
             reply["Body"].close()
 

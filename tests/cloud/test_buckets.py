@@ -4,6 +4,7 @@ import os
 import tracemalloc
 
 import pytest
+from google.oauth2.credentials import Credentials
 
 from fedbeam.errors import MissingFileError, StorageError, UsageError
 from fedbeam.storage import open_folder, readahead
@@ -32,6 +33,54 @@ def test_odd_names_mean_only_themselves(any_store, name):
     assert not folder.create("c?versionId=1", b"other")
     folder.delete("", ["*", "d[1]", "c?versionId=1"])
     assert set(folder.list()) == set(files) - {"*", "d[1]", "c?versionId=1"}
+
+
+def test_ranges_stop_at_the_end_of_a_file(any_store, name):
+    (folder := any_store.folder(name)).write("f", b"0123456789")
+
+    found = folder.read_ranges([("f", 2, 3), ("f", 8, 5), ("f", 20, 1), ("f", 2, 3)])
+
+    assert list(found) == [b"234", b"89", b"", b"234"]
+
+
+def test_uploads_need_no_download_by_fsspec(any_store, name, monkeypatch):
+    files = {"plain": b"1", "e f+%41": b"2", "ü/{0}": b"3"}
+    (folder := any_store.folder(name)).write_all(files)
+    monkeypatch.setattr(type(folder), "_download", None)
+
+    assert list(folder.read_each(dict.fromkeys(files, 1), 9)) == list(files.values())
+
+
+def test_the_downloader_signs_with_credentials_from_the_environment(minio, name, monkeypatch):
+    minio.folder(name).write("f", b"1")
+    variables = {"ACCESS_KEY_ID": cloud.KEY, "SECRET_ACCESS_KEY": cloud.SECRET}
+    for variable, value in {**variables, "ENDPOINT_URL": minio.endpoint}.items():
+        monkeypatch.setenv(f"AWS_{variable}", value)
+    folder = open_folder(minio.folder(name).url, {"anon": False})
+    monkeypatch.setattr(type(folder), "_download", None)
+
+    assert list(folder.read_each({"f": 1}, 9)) == [b"1"]
+
+
+def test_the_downloader_sends_googles_token(gcs, name, monkeypatch):
+    gcs.folder(name).write("f", b"1")
+    with cloud.proxy(gcs, header="Bearer hunter3") as proxy:
+        options = {**proxy.store.options, "token": Credentials("hunter3")}
+        folder = open_folder(gcs.folder(name).url, options)
+        monkeypatch.setattr(type(folder), "_download", None)
+
+        assert list(folder.read_each({"f": 1}, 9)) == [b"1"]
+        assert proxy.configure()["with_header"] == 1
+
+
+def test_an_option_that_only_fsspec_knows_is_honoured(s3, name):
+    s3.folder(name).write("f", b"1")
+    with cloud.proxy(s3, header="x-amz-request-payer") as proxy:
+        folder = open_folder(s3.folder(name).url, {**proxy.store.options, "requester_pays": True})
+
+        assert list(folder.read_each({"f": 1}, 9)) == [b"1"]
+        counts = proxy.configure()
+    assert counts["with_header"] == counts["requests"]
 
 
 def test_a_folder_ends_at_its_slash(any_store, name):

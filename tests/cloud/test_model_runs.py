@@ -5,7 +5,7 @@ import pytest
 
 import fedbeam
 from fedbeam.engine.models import slices
-from fedbeam.storage.folder import Folder
+from fedbeam.storage.bucket import BucketFolder
 from tests.support import cloud
 from tests.support.model_runs import ModelRun, saved
 
@@ -52,13 +52,13 @@ def test_an_upload_that_the_bucket_inflates_counts(s3, name, tmp_path):
 
 def test_many_clients_in_a_bucket_are_transposed_in_large_reads(gcs, name, tmp_path, monkeypatch):
     monkeypatch.setattr(slices, "SLICE_BYTES", 1 << 20)  # Read straight, a range has 64 kB.
-    run, sizes, read = start(gcs.folder(name), "median", 15, 1 << 17), [], Folder._read_range
+    run, sizes, read = start(gcs.folder(name), "median", 15, 1 << 17), [], BucketFolder._read_range
 
     def note(folder, path, offset, size):
         sizes.append(size)
         return read(folder, path, offset, size)
 
-    monkeypatch.setattr(Folder, "_read_range", note)
+    monkeypatch.setattr(BucketFolder, "_read_range", note)
     run.round()
 
     assert np.percentile(sizes, 50, weights=sizes, method="inverted_cdf") == 256 << 10

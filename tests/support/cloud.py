@@ -75,7 +75,7 @@ def fake_gcs():
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     flags = f"-scheme http -host 127.0.0.1 -port {port} -backend memory -log-level error"
-    flags += f" -external-url {url} -public-host 127.0.0.1:{port}"
+    flags += f" -external-url {url} -public-host 127.0.0.1"
     with _serving([_get_binary_path(), *flags.split()], port):
         request("POST", f"{url}/storage/v1/b", {"name": BUCKET})
         yield Store("gs", url)

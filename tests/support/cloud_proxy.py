@@ -25,6 +25,8 @@ class Settings:
     """Whether to drop the condition of each write, as some stores do."""
     only: str = ""
     """Requests whose first line lacks this text pass untouched."""
+    header: str = ""
+    """Requests whose headers hold this text are counted apart."""
 
 
 class Proxy:
@@ -65,6 +67,7 @@ class Proxy:
         if (settings := self.settings).only not in line:
             return None
         self.counts["requests"] += 1
+        self.counts["with_header"] += settings.header.encode() in head
         self.waiting += 1
         self.counts["most_at_once"] = max(self.counts["most_at_once"], self.waiting)
         await asyncio.sleep(settings.delay)
