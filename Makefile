@@ -56,12 +56,12 @@ $(MODELS_READY): lock/models.txt setup.py | $(BIN)/uv
 	$(MODELS_BIN)/pip install --quiet --no-compile torch==2.13.0
 	touch $@
 
-# Real S3 servers. The tests that need them skip without them.
-stores: build/stores/bin/weed
+# Real S3 servers, and Prometheus. The tests that need them skip without them.
+stores: build/stores/bin/prometheus
 
-build/stores/bin/weed:
+build/stores/bin/prometheus:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/build/stores" --channel conda-forge \
-		minio-server seaweedfs
+		minio-server seaweedfs prometheus
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py

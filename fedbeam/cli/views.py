@@ -63,6 +63,7 @@ def round_json(result: "RoundResult") -> dict[str, Any]:
         "rejected": result.rejected,
         "metrics": result.metrics,
         "seconds": result.commit.seconds,
+        "committed_at": result.commit.committed_at,
         "replayable": result.commit.replayable,
     }
 
@@ -188,6 +189,7 @@ def status_json(status: "Status") -> dict[str, Any]:
         "round": status.round,
         "rounds": rounds,
         "waiting": status.waiting,
+        "opened_at": status.opened_at,
         "concerns": list(map(dataclasses.asdict, status.concerns)),
         "evaluations": list(map(dataclasses.asdict, status.evaluations)),
     }

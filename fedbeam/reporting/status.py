@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypeVar
 
@@ -17,12 +18,14 @@ from fedbeam.runs.history import (
     RoundResult,
     committed_rounds,
     late_uploads,
+    read_late_counts,
     read_shards,
     round_result,
     select_rounds,
 )
 from fedbeam.runs.records import Commit, RunInfo
 from fedbeam.runs.run import Run
+from fedbeam.runs.stalls import Stall, commit_time, spell_duration, stall_age
 from fedbeam.runs.uploads import client_name, count_clients, list_waiting
 from fedbeam.storage import Location, StorageOptions
 
@@ -70,9 +73,11 @@ class Status:
     """The last committed one."""
     waiting: int
     """How many clients the open round would use if it began now."""
+    opened_at: str
+    """When the last commit opened the next round."""
     rounds: list[RoundResult]
     late: dict[int, int | None]
-    """By round; `None` where they have expired, or were not counted."""
+    """By round; `None` where they were not counted."""
     rejections: list[Rejections]
     concerns: list[Concern]
     evaluations: list[Evaluation]
@@ -99,18 +104,37 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
     counted = kept if all else list(_quick_to_list(kept))
     late: dict[int, int | None] = dict.fromkeys(result.round for result in rounds)
     late.update(read_many(opened, lambda commit: _count_late(opened, commit), counted))
+    if len(kept) < len(rounds):
+        late |= {
+            n: count for n, count in read_late_counts(opened).items() if late.get(n, 0) is None
+        }
     evaluations = read_evaluations(opened, None if all else _RECENT_ROUNDS)
+    commits = [result.commit for result in rounds] or [opened.head()]
     return Status(
         info=opened.info,
         config=opened.config(),
         round=committed.stop - 1,
         waiting=count_clients(list_waiting(opened, committed.stop)),
+        opened_at=commits[-1].committed_at,
         rounds=rounds,
         late=late,
         rejections=tally.commonest_first(),
-        concerns=list_concerns(opened, rounds, evaluations),
+        concerns=[*list_concerns(opened, rounds, evaluations), *_find_stall(opened, commits)],
         evaluations=evaluations,
     )
+
+
+def _find_stall(run: Run, commits: Sequence[Commit]) -> Iterator[Concern]:
+    """Yields a concern if a driver found the open round overdue, or it is far older than usual."""
+    round, times = commits[-1].round + 1, list(map(commit_time, commits))
+    age, noted = time.time() - times[-1], Stall.read(run)
+    if noted and noted.round == round:
+        cause = "and its driver found it short of uploads. Check the clients"
+    elif len(times) >= _FEWEST_COMPARED and age > stall_age(times):
+        cause = "over ten times as long as usual. Unless training is over, check its driver"
+    else:
+        return
+    yield Concern(round, f"The round has stalled: it is {spell_duration(age)} old, {cause}.")
 
 
 def _quick_to_list(commits: Sequence[Commit]) -> Iterator[Commit]:

@@ -1,5 +1,6 @@
 """Past rounds: which ones a user means, and what each came to."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -7,8 +8,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fedbeam.errors import CorruptRunError, RunError, StorageError, UsageError
-from fedbeam.runs import paths
+import msgspec
+
+from fedbeam.errors import CorruptRunError, MissingFileError, RunError, StorageError, UsageError
+from fedbeam.runs import paths, records
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.records import Commit, ShardListing, Verdicts
 from fedbeam.runs.run import Run
@@ -81,6 +84,24 @@ def late_uploads(run: Run, commit: Commit) -> list[str]:
         listing = run.read_record(file, ShardListing)
         late.difference_update(listing.uploads, listing.excluded, listing.duplicates)
     return sorted(late)
+
+
+def keep_late_counts(run: Run, commits: Iterable[Commit]) -> None:
+    """Stores how many late uploads these rounds have, before the uploads expire."""
+    counts = {}
+    for commit in commits:
+        with contextlib.suppress(StorageError, CorruptRunError):  # No count may hold up a deletion.
+            counts[commit.round] = len(late_uploads(run, commit))
+    if counts:
+        run.folder.write(paths.LATE, records.dump(read_late_counts(run) | counts))
+
+
+def read_late_counts(run: Run) -> dict[int, int]:
+    """Returns how many late uploads each round had when it expired."""
+    try:
+        return msgspec.json.decode(run.folder.read(paths.LATE), type=dict[int, int])
+    except (MissingFileError, msgspec.DecodeError):
+        return {}
 
 
 def committed_rounds(run: Run) -> range:

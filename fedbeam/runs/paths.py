@@ -11,8 +11,10 @@ ATTEMPTS = f"{PRIVATE}/attempts"
 COHORTS = f"{PRIVATE}/cohorts"
 EXPIRED = f"{PRIVATE}/expired"
 IMPORTS = f"{PRIVATE}/imports"
+LATE = f"{PRIVATE}/late.json"
 SCRATCH = f"{PRIVATE}/scratch"
 SOURCES = f"{PRIVATE}/sources"
+STALL = f"{PRIVATE}/stall.json"
 STATE = f"{PRIVATE}/state"
 
 # The names of a commit's outputs.

@@ -6,7 +6,7 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
-from fedbeam.errors import MissingFileError
+from fedbeam.errors import CorruptRunError, MissingFileError
 from fedbeam.runs import paths, records
 from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
@@ -14,7 +14,6 @@ from fedbeam.runs.run import Run
 ROUNDS_COMPARED = 10
 SHORTEST_STALL = 600.0
 
-_NOTE = f"{paths.PRIVATE}/stall.json"
 _FACTOR = 10
 _UNITS = (("days", 86400), ("h", 3600), ("min", 60))
 
@@ -29,12 +28,12 @@ class Stall:
     @classmethod
     def read(cls, run: Run) -> "Stall | None":
         try:
-            return records.load(run.folder.read(_NOTE), cls, run.folder.locate(_NOTE))
-        except MissingFileError:
+            return records.load(run.folder.read(paths.STALL), cls, run.folder.locate(paths.STALL))
+        except (MissingFileError, CorruptRunError):  # It is only a hint.
             return None
 
     def write(self, run: Run) -> None:
-        run.folder.write(_NOTE, records.dump(self), durable=False)
+        run.folder.write(paths.STALL, records.dump(self), durable=False)
 
 
 def commit_time(commit: Commit) -> float:

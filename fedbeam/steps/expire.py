@@ -7,6 +7,7 @@ from collections.abc import Collection
 from fedbeam.errors import StorageError, UsageError
 from fedbeam.runs import commits, paths
 from fedbeam.runs.expiry import ExpiredFiles, Expiry, find_expired
+from fedbeam.runs.history import keep_late_counts
 from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
 
@@ -79,6 +80,7 @@ def expire(
         if outside:
             marks.append(f"{_UNTOLD}{first:06d}")
             opened.folder.write(f"{paths.EXPIRED}/{marks[-1]}", b"")
+        keep_late_counts(opened, (opened.commit(n) for n in newly if n > before.uploads))
         expiry.write(opened)
     # What was deleted before, such as each round's partial sums, may live on as old versions.
     view = opened.folder.with_old_versions()

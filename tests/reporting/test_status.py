@@ -106,8 +106,8 @@ def test_expired_rounds_keep_their_counts(run, cli):
 
     last = json.loads(cli("status", run, "--json").out)["rounds"][-1]
 
-    assert (last["accepted"], last["rejected"], last["late"]) == (3, None, None)
-    assert ["3", "3", "4", "-"] in [line[:4] for line in words(cli("status", run).out)]
+    assert (last["accepted"], last["rejected"], last["late"]) == (3, None, 1)
+    assert ["3", "3", "4", "1"] in [line[:4] for line in words(cli("status", run).out)]
     assert "expired" in cli("status", run, "--round", 3).out
     assert "expired" in cli("status", run, "--round", 3, "--outliers").err
 
