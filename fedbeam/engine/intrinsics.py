@@ -39,15 +39,15 @@ def analyse(configs: Iterable[pb.ServerAggregationConfig]) -> Aggregation:
 
 def _accumulators(config: pb.ServerAggregationConfig) -> list[Accumulator]:
     uri, arguments = config.intrinsic_uri, config.intrinsic_args
-    if config.inner_aggregations or uri.startswith(("fedsql_", "GoogleSQL:")):
-        raise PlanError(
-            f"it uses {uri}, an intrinsic of analytics plans, which fedbeam does not run"
-        )
     if uri not in (*PLAIN, *SECURE, WEIGHTED_MEAN):
         raise PlanError(f"it uses the unknown intrinsic {uri}")
     second = [] if uri in PLAIN else ["state_tensor" if uri in SECURE else "input_tensor"]
     kinds = [argument.WhichOneof("arg") for argument in arguments]
-    if kinds != ["input_tensor", *second] or len(config.output_tensors) != 1:
+    if (
+        kinds != ["input_tensor", *second]
+        or len(config.output_tensors) != 1
+        or config.inner_aggregations
+    ):
         raise PlanError(f"its {uri} has the wrong arguments or outputs")
     source = _spec(arguments[0].input_tensor)
     allowed = "iu" if uri in SECURE else "f" if uri in (MEAN, WEIGHTED_MEAN) else "iuf"

@@ -10,6 +10,7 @@ import numpy as np
 from fedbeam.checkpoints import CheckpointReader, TensorSpec, table
 from fedbeam.compression import GZIP_MAGIC, NO_LIMIT, Buffer, gunzip, too_large
 from fedbeam.errors import DataError
+from fedbeam.formats import fcv1
 from fedbeam.formats.safetensors import SafetensorsReader, is_safetensors
 
 
@@ -34,14 +35,25 @@ class UploadReader:
     Args:
         tensors: About how many tensors each should hold, or 0 if that is unknown.
         limit: The most bytes that one may have, before or after it is decompressed.
+        columns: If uploads may be CSV or Parquet, the columns to read. Empty, it means them all.
     """
 
-    def __init__(self, tensors: int = 0, limit: int = NO_LIMIT) -> None:
+    def __init__(
+        self,
+        tensors: int = 0,
+        limit: int = NO_LIMIT,
+        columns: Mapping[str, TensorSpec] | None = None,
+    ) -> None:
+        self._columns = columns
         self._tensors, self._limit, self._checkpoints = tensors, limit, CheckpointReader(tensors)
 
     @functools.cached_property
     def _safetensors(self) -> SafetensorsReader:
         return SafetensorsReader(self._tensors)
+
+    @functools.cached_property
+    def _reports(self) -> fcv1.ReportReader:
+        return fcv1.ReportReader()
 
     def open(self, stored: Buffer | DataError) -> Update:
         """Returns an upload's update. Any gzip comes off, and then the content picks the format.
@@ -57,10 +69,16 @@ class UploadReader:
         content = gunzip(stored, self._limit) if is_gzipped else stored
         update: Update
         try:
-            if is_safetensors(content) and not table.is_checkpoint(content):
+            if content[:4] == fcv1.MAGIC:
+                update = self._reports.open(content)
+            elif is_safetensors(content) and not table.is_checkpoint(content):
                 update = self._safetensors.open(content, checksum=not is_gzipped)
-            else:
+            elif self._columns is None or table.is_checkpoint(content):
                 update = self._checkpoints.open(content, self._limit)
+            else:
+                from fedbeam.formats.tables import open_table  # It imports Arrow.
+
+                update = open_table(content, self._columns or None, self._limit)
         except DataError as error:
             raise _name_other_format(content) or error from None
         if is_gzipped:
@@ -92,8 +110,6 @@ def _name_other_format(content: Buffer) -> DataError | None:
         return DataError("empty file")
     if is_pickle(content):
         return DataError("a pickle, which is never loaded. Use safetensors.torch.save_file")
-    if content[:4] == b"FCv1":
-        return DataError(f"an FCv1 analytics report, {unread}")
     if re.match(rb"\s*\{", content) and re.search(rb'"encryptedPayload"', content):
         return DataError(f"an encrypted upload (encryptedPayload), {unread}")
     return None

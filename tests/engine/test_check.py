@@ -33,8 +33,8 @@ def with_a_huge_tensor():
     ("make", "named"),
     [
         (lambda: with_op("Frobnicate"), "unknown custom ops: Frobnicate"),
-        (lambda: v2_plan("fedsql_group_by", ZEROS), "fedsql_group_by, an intrinsic of analytics"),
-        (lambda: v2_plan("GoogleSQL:sum", ZEROS), "GoogleSQL:sum"),
+        (lambda: v2_plan("fedsql_top_k", ZEROS), "fedsql_top_k"),
+        (lambda: v2_plan("GoogleSQL:max", ZEROS), "GoogleSQL:max"),
         (lambda: v2_plan("federated_median", ZEROS), "federated_median"),
         (lambda: v2_plan("federated_mean", {"n": np.zeros((), "i4")}), "integers of update/n"),
         (with_a_huge_tensor, "update/x .* 2 GiB"),

@@ -41,7 +41,7 @@ def bad_uploads(run):
         "truncated-gzip": (gzip.compress(sound)[:-5], "truncated gzip"),
         "flipped-gzip": (flip(gzip.compress(sound), -6), "damaged gzip"),
         "text": (b"hello" * 99, "not a checkpoint"),
-        "analytics": (b"FCv1" + bytes(99), "FCv1"),
+        "analytics": (b"FCv1" + bytes(99), "is missing"),
         "encrypted": (json.dumps({"encryptedPayload": "x" * 99}).encode(), "encrypted"),
         "joined": (sound + sound, "AppendSlices"),
         "missing": ({"w": None}, "update/w is missing"),

@@ -1,11 +1,10 @@
-"""Finds a graph's randomness, and seeds it. Imports TensorFlow."""
+"""Finds a graph's randomness, and seeds it. Searching a graph imports TensorFlow."""
 
 import dataclasses
 import re
 import struct
 from collections.abc import Iterable
 
-from fedbeam.compat.tensorflow import op_definition
 from fedbeam.engine.graphs.graph import BRANCH_OPS, CALL_OPS, Graph
 from fedbeam.engine.graphs.rewrites import separate_sites
 from fedbeam.privacy.seeds import Seed
@@ -74,6 +73,8 @@ def seed_random_ops(definition: GraphDef, seed: Seed) -> None:
 
 
 def _takes_seed(node: NodeDef) -> bool:
+    from fedbeam.compat.tensorflow import op_definition
+
     return any(attr.name == "seed2" for attr in op_definition(node.op).attr)
 
 

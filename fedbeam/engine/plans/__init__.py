@@ -1,9 +1,10 @@
-"""Federated Compute plans. This is the one place that tells V1 from V2."""
+"""Federated Compute plans. This is the one place that tells V1, V2 and analytics apart."""
 
 from fedbeam.compression import gunzip
 from fedbeam.engine.plans.base import Plan, refusals
 from fedbeam.engine.plans.v1 import V1Plan
 from fedbeam.engine.plans.v2 import V2Plan
+from fedbeam.engine.queries.query import is_query
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2 as pb
 
@@ -29,6 +30,10 @@ def open_plan(data: bytes, phase: str | None = None, name: str = "The plan") -> 
         chosen = phase.lower() if phase else phases[-1]
         if chosen not in phases:
             raise PlanError(f"it has no {phase} phase, only {' and '.join(phases)}")
+        if chosen == "v2" and is_query(message.phase[0]):
+            from fedbeam.engine.plans.query import QueryPlan  # It imports Arrow.
+
+            return QueryPlan(data, message, phases, name)
         return _PHASES[chosen][1](data, message, phases, name)
 
 

@@ -1,19 +1,18 @@
-"""Decides whether a plan can run, and describes it. Imports TensorFlow."""
+"""Decides whether a plan can run, and describes it. Imports TensorFlow if it has a graph."""
 
 import dataclasses
 
-from fedbeam.checkpoints import TensorSpec, decode
-from fedbeam.checkpoints.tensors import require_specs, specs_of
+from fedbeam.checkpoints import TensorSpec
+from fedbeam.checkpoints.tensors import require_specs
 from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
-from fedbeam.compat.tensorflow import op_definition
 from fedbeam.compression import gunzip
-from fedbeam.engine.graphs.callbacks import APPENDING_OPS
 from fedbeam.engine.graphs.graph import Graph, bodies
 from fedbeam.engine.graphs.noise import Noise
 from fedbeam.engine.graphs.portability import require_portable
 from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.plans.base import Plan, refusals
 from fedbeam.errors import CheckpointError, DataError, PlanError
+from fedbeam.formats.update import open_upload
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef
 
@@ -42,7 +41,7 @@ class PlanReport:
 
 def check_plan(plan: Plan) -> PlanReport:
     """Returns a description of the plan, or raises PlanError if it cannot run."""
-    graphs = {graph for graph, _ in plan.roles.values()}
+    graphs = {graph for graph, _ in plan.roles.values() if graph.nodes}
     with refusals(plan.name):
         client = Graph(GraphDef.FromString(plan.message.client_graph_bytes.value))
         for graph in graphs:
@@ -85,7 +84,7 @@ def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
     try:
         savepoint = bytes(gunzip(data))
         if plan.state:
-            require_specs(specs_of(decode(savepoint)), plan.state.values())
+            require_specs(open_upload(savepoint).specs, plan.state.values())
     except DataError as error:
         raise CheckpointError(
             f"{name} does not fit the plan: {error}. Use the initial checkpoint that was made "
@@ -95,6 +94,9 @@ def check_savepoint(plan: Plan, data: bytes, name: str) -> bytes:
 
 
 def _check_ops(graph: Graph) -> None:
+    from fedbeam.compat.tensorflow import op_definition
+    from fedbeam.engine.graphs.callbacks import APPENDING_OPS
+
     ops = _ops(graph) - {SERVE_SLICES, *APPENDING_OPS, *graph.functions}
     if unknown := sorted(op for op in ops if not op_definition(op).name):
         raise PlanError(f"its server graph uses unknown custom ops: {', '.join(unknown)}")

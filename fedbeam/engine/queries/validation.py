@@ -32,7 +32,7 @@ class QueryValidator:
 
     def __init__(self, query: Query, limit: int, thorough: bool) -> None:
         self._query, self._thorough = query, thorough
-        self._reader = UploadReader(len(query.inputs), limit)
+        self._reader = UploadReader(len(query.inputs), limit, query.inputs)
         self._fitting: dict[int, Mapping[str, TensorSpec]] = {}
 
     def open(self, upload: Any) -> Report:
