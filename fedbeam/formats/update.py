@@ -71,7 +71,7 @@ class UploadReader:
         try:
             if content[:4] == fcv1.MAGIC:
                 update = self._reports.open(content)
-            elif is_safetensors(content) and not table.is_checkpoint(content):
+            elif not table.is_checkpoint(content) and is_safetensors(content):
                 update = self._safetensors.open(content, checksum=not is_gzipped)
             elif self._columns is None or table.is_checkpoint(content):
                 update = self._checkpoints.open(content, self._limit)
