@@ -94,11 +94,19 @@ class _Layout:
 class SafetensorsFile:
     """A file whose header holds. Its tensors are views of the bytes that it was read from."""
 
-    def __init__(self, content: memoryview, layout: _Layout, metadata: dict[str, str]) -> None:
+    squares: float
+    """Of a file that was streamed, and so has only its header: its delta's sum of squares."""
+
+    def __init__(
+        self, content: memoryview, size: int, layout: _Layout, metadata: dict[str, str]
+    ) -> None:
         self.specs, self.metadata, self.checksum = layout.specs, metadata, 0
-        self.header_size = len(content) - layout.size
+        self.header_size = size - layout.size
         self.values = content[self.header_size :]
         self._layout = layout
+
+    def __len__(self) -> int:
+        return self.header_size + self._layout.size
 
     def tensor(self, name: str) -> np.ndarray:
         spec, start = self.specs[name], self._layout.offsets[name]
@@ -147,9 +155,12 @@ class SafetensorsReader:
         self._header_limit = expected if tensors else _MAX_HEADER_BYTES
         self._kept: list[_Layout] = []
 
-    def open(self, content: Buffer, checksum: bool = False) -> SafetensorsFile:
-        """Returns the file, with its checksum if that is wanted, or raises DataError."""
-        data = memoryview(content)
+    def open(self, content: Buffer, checksum: bool = False, size: int = 0) -> SafetensorsFile:
+        """Returns the file, with its checksum if that is wanted, or raises DataError.
+
+        With the file's `size`, the content need only be its header.
+        """
+        data, size = memoryview(content), size or len(content)
         length = int.from_bytes(data[:8], "little")
         if length > self._header_limit:
             raise TooLargeError(f"too large: its header has over {self._header_limit:,} bytes")
@@ -162,10 +173,10 @@ class SafetensorsReader:
         if layout is None:
             layout = _Layout(entries)
             self._kept = [layout, *self._kept[: _MAX_KEPT_LAYOUTS - 1]]
-        if len(data) != 8 + length + layout.size:
-            is_short = len(data) < 8 + length + layout.size
+        if size != 8 + length + layout.size:
+            is_short = size < 8 + length + layout.size
             raise _malformed("it is truncated" if is_short else "other data follows its tensors")
-        file = SafetensorsFile(data, layout, metadata)
+        file = SafetensorsFile(data, size, layout, metadata)
         file.checksum = crc32c(data) if checksum else 0
         return file
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from fedbeam.checkpoints.tensors import sum_of_squares
 from fedbeam.compression import Buffer
-from fedbeam.engine.aggregators import Aggregate, Files, Fold
+from fedbeam.engine.aggregators import Aggregate, Files, Fold, RetryShard
 from fedbeam.engine.models.metrics import MetricSums
 from fedbeam.engine.models.model import SentModel
+from fedbeam.engine.models.tiles import SMALLEST_BYTES, TileAdder
 from fedbeam.engine.models.validation import Report
 from fedbeam.errors import SumOverflowError
 from fedbeam.formats import safetensors
@@ -33,7 +34,8 @@ class MeanAggregator:
 
     @contextlib.contextmanager
     def fold(self, seed: Seed, careful: bool) -> Iterator[Fold]:
-        yield _WeightedSum(self)
+        # A clip needs the whole norm before any value is added.
+        yield _WeightedSum(self) if careful or self.clip else _TiledSum(self)
 
     def merge(self, partials: Files, count: int) -> Aggregate:
         self.sent.release()
@@ -82,6 +84,9 @@ class _WeightedSum:
             if scale * weight != 1:
                 chunk *= scale * weight
             self.vectors[number][start : start + len(chunk)] += chunk
+        self._count(report, weight)
+
+    def _count(self, report: Report, weight: float) -> None:
         self.weight += weight
         self.metrics.add(report, weight or 1)
 
@@ -101,3 +106,24 @@ class _WeightedSum:
 
     def overflowed(self) -> bool:
         return not all(math.isfinite(sum_of_squares(vector)) for vector in self.vectors)
+
+
+class _TiledSum(_WeightedSum):
+    """Gives the same bits as `_WeightedSum`, sooner, by streaming large local files."""
+
+    _last_counted: Any = None
+
+    def read(self, uploads: Files) -> Iterator[Any]:
+        mean = self._mean
+        adder = TileAdder(mean.sent, self.vectors, lambda header: mean.weigh(header)[1])
+        for upload in adder.read(uploads.open(lambda size: size >= SMALLEST_BYTES)):
+            yield upload
+            if isinstance(upload, safetensors.SafetensorsFile) and upload is not self._last_counted:
+                raise RetryShard  # It was rejected after its tiles were added.
+
+    def add(self, update: Any) -> None:
+        if update.values:
+            super().add(update)
+        else:
+            self._count(*self._mean.weigh(update))
+            self._last_counted = update

@@ -94,6 +94,10 @@ class Model:
                 found.setdefault(np.dtype(f"f{max(spec.dtype.itemsize, 4)}"), []).append(spec)
         return [Vector(dtype, tuple(specs)) for dtype, specs in found.items()]
 
+    @functools.cached_property
+    def learned(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for vector in self.vectors for spec in vector.specs}
+
     @property
     def size(self) -> int:
         """In bytes, with its own dtypes."""

@@ -56,12 +56,12 @@ class ModelValidator:
         self, sent: SentModel, round: int, weighted: bool, clip: float | None, limit: int
     ) -> None:
         self._sent, self._round, self._weighted, self._clip = sent, round, weighted, clip
-        self._learned = {spec.name: spec for each in sent.model.vectors for spec in each.specs}
+        self._learned = sent.model.learned
         self._reader = UploadReader(len(sent.model.tensors), limit)
         self._fitting: Mapping[str, TensorSpec] | None = None
 
     def open(self, upload: Any) -> Update:
-        update = self._reader.open(upload)
+        update = upload if isinstance(upload, SafetensorsFile) else self._reader.open(upload)
         if not isinstance(update, SafetensorsFile):
             raise DataError("a TensorFlow checkpoint, where a model run takes safetensors")
         if update.specs is not self._fitting:  # Files of one layout share their specs.
@@ -71,9 +71,11 @@ class ModelValidator:
 
     def check(self, update: Any) -> list[float]:
         examples = self._check_metadata(update)
-        squares = sum(sum_of_squares(chunk) for _, _, chunk in self._sent.deltas(update))
+        chunks = (chunk for _, _, chunk in self._sent.deltas(update))
+        squares = sum(map(sum_of_squares, chunks)) if update.values else update.squares
         if not math.isfinite(squares):
-            for name in self._learned:
+            # If it was streamed, its fold starts again with care, and finds the reason then.
+            for name in self._learned if update.values else ():
                 if not np.isfinite(values := update.tensor(name)).all():
                     raise DataError(
                         f"{name} holds {'NaN' if np.isnan(values).any() else 'infinity'}"
