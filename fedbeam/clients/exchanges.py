@@ -193,7 +193,10 @@ class FolderExchange:
         return self._newest
 
     def has_upload(self, round: int) -> bool:
-        return self._patiently(lambda: (self._folder / paths.uploads(round)).exists(self._file))
+        try:
+            return (self._folder / paths.uploads(round)).exists(self._file)
+        except StorageError:  # It may only create files there. That never replaces one.
+            return False
 
     def upload(self, offer: Offer, upload: Buffer) -> None:
         self._check(offer, upload)
