@@ -25,7 +25,7 @@ from fedbeam.privacy.seeds import Seed
 MAX_KRUM_CLIENTS = 10_000
 """Its table of distances then takes 800 MB."""
 
-_CACHED_VALUES = 1 << 17
+_CACHED_VALUES = 1 << 16
 _PRODUCT_ROWS, _PRODUCT_COLUMNS = 512, 1024
 _COLUMNS_PER_CLIENT = 32
 """A piece of Krum's work reads this many columns for each client, to pay for storing its table."""
@@ -163,9 +163,12 @@ def trimmed_mean(block: np.ndarray, trimmed: int) -> np.ndarray:
     """Returns each column's mean, without its `trimmed` lowest and `trimmed` highest values."""
     count, width = block.shape
     means, step = np.empty(width, block.dtype), max(_CACHED_VALUES // count, 16)
+    near, turned = np.empty((count, step), block.dtype), np.empty((step, count), block.dtype)
     for start in range(0, width, step):
-        # NumPy sorts fastest along rows that lie in the processor's cache.
-        lines = block[:, start : start + step].T.copy()
+        # NumPy sorts fastest along rows, and transposes fastest within the processor's cache.
+        part, lines = near[:, : width - start], turned[: width - start]
+        part[...] = block[:, start : start + step]
+        lines[...] = part.T
         lines.sort()
         lines[:, trimmed : count - trimmed].sum(axis=1, out=means[start : start + step])
     return means / (count - 2 * trimmed) + 0  # Sorts differ on -0, and adding 0 makes it 0.
