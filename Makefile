@@ -99,9 +99,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Some suites compile plans, or time TFF's own runtime.
-bench: $(TFF_READY) .venv-peers/ready
-	$(TFF_BIN)/python -m benchmarks $(SUITES)
+# Each suite makes the environments that it needs.
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(SUITES)
 
 .venv-peers/ready: benchmarks/peers.txt | $(TFF_READY)
 	$(BIN)/uv venv --quiet --clear --python $(TFF_BIN)/python .venv-peers

@@ -10,7 +10,16 @@ import numpy as np
 
 from benchmarks.chart import draw_chart
 from benchmarks.graph_loop import graph_loop
-from benchmarks.timing import REPEATS, Row, best, best_threads, command, seconds, speedup
+from benchmarks.timing import (
+    REPEATS,
+    Row,
+    best,
+    best_threads,
+    command,
+    peak_memory,
+    seconds,
+    speedup,
+)
 from benchmarks.workloads import Workload
 from tests.support.commands import FEDBEAM
 
@@ -99,12 +108,6 @@ def paths(scratch: pathlib.Path) -> Iterator[Row]:
                 measure, workload.time_round(files), loop, "graph loop", 2 if gzipped else 1
             )
             shutil.rmtree(folder)
-
-
-def peak_memory(run: pathlib.Path) -> int:
-    """Of a fresh process that runs the open round."""
-    code = "import sys, fedbeam; fedbeam.run_round(sys.argv[1]); print(*open('/proc/self/status'))"
-    return int(command(sys.executable, "-c", code, run).partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def _slope(counts: Sequence[int], times: Sequence[float]) -> float:

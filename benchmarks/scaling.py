@@ -9,8 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import fedbeam
-from benchmarks.rounds import peak_memory
-from benchmarks.timing import Row, best, command, duration, seconds, speedup
+from benchmarks.timing import Row, best, command, duration, peak_memory, seconds, speedup
 from benchmarks.workloads import Workload
 from tests.support.commands import FEDBEAM
 

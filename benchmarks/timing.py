@@ -3,7 +3,9 @@
 import concurrent.futures
 import dataclasses
 import os
+import pathlib
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -57,6 +59,12 @@ def command(*words: object) -> str:
     if done.returncode:
         raise RuntimeError(f"{words} failed:\n{done.stderr}")
     return done.stdout
+
+
+def peak_memory(run: pathlib.Path) -> int:
+    """Of a fresh process that runs the open round."""
+    code = "import sys, fedbeam; fedbeam.run_round(sys.argv[1]); print(*open('/proc/self/status'))"
+    return int(command(sys.executable, "-c", code, run).partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def speedup(measure: str, ours: float, theirs: float, peer: str, wanted: float | None) -> Row:

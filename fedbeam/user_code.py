@@ -1,6 +1,7 @@
 """Other people's Python code: its failures as errors of one line, and its functions as bytes."""
 
 import contextlib
+import functools
 import inspect
 import io
 import marshal
@@ -16,6 +17,7 @@ from typing import Any
 from fedbeam.errors import FedbeamError, UsageError
 
 _LIBRARIES = ("<", *map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parent}/")
+_CACHED: Any = type(functools.cache(print))
 
 ONE_AT_A_TIME = threading.Lock()
 """Held while a job's worker calls a user's function, which may keep its model in a global."""
@@ -53,6 +55,12 @@ def pickle_function(function: Callable, with_its_module: bool = False) -> bytes:
             # cloudpickle would drop the file's name, and with it the lines of a traceback.
             if isinstance(value, types.CodeType):
                 return marshal.loads, (marshal.dumps(value),)
+            # It would also send a script's cached function as a name, which leads nowhere.
+            by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+            if isinstance(value, _CACHED) and (
+                value.__module__ in by_value or "<locals>" in value.__qualname__
+            ):
+                return _cache, (value.__wrapped__, value.cache_parameters())
             return super().reducer_override(value)
 
     module = inspect.getmodule(getattr(function, "func", function))
@@ -74,3 +82,7 @@ def pickle_function(function: Callable, with_its_module: bool = False) -> bytes:
                 f"The function cannot be sent to other processes: {summarize_error(error)}. Make "
                 "that object inside the function, or define the function in a file of its own."
             ) from None
+
+
+def _cache(function: Callable, parameters: dict[str, Any]) -> Callable:
+    return functools.lru_cache(**parameters)(function)

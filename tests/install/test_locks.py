@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = pathlib.Path(__file__).parents[2]
 each_lock = pytest.mark.parametrize(
-    "lock", ["requirements.txt", "lock/current.txt", "lock/tff.txt"]
+    "lock", ["requirements.txt", "lock/current.txt", "lock/tff.txt", "lock/models.txt"]
 )
 
 
@@ -26,7 +26,8 @@ def test_a_lock_pins_every_dependency_within_its_range(lock, monkeypatch):
     monkeypatch.setattr("setuptools.setup", declared.update)
     runpy.run_path(str(ROOT / "setup.py"))
 
-    for ranges in (declared["install_requires"], *declared["extras_require"].values()):
+    extras = {} if lock == "lock/models.txt" else declared["extras_require"]
+    for ranges in (declared["install_requires"], *extras.values()):
         for wanted in map(Requirement, ranges):
             versions = [v for name, v in pins(lock) if name == canonicalize_name(wanted.name)]
             assert versions and all(version in wanted.specifier for version in versions), wanted

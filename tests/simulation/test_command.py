@@ -65,5 +65,6 @@ def test_the_demo_learns_to_read_digits(tmp_path):
     done = subprocess.run([sys.executable, demo, tmp_path], capture_output=True, text=True)
 
     assert (done.returncode, done.stderr) == (0, "")
-    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", done.stdout)[1]) > 90
-    assert "Replayed 30 rounds from their uploads: each gave the same bytes" in done.stdout
+    accuracies = re.findall(r"Held-out accuracy: ([\d.]+)%", done.stdout)
+    assert [float(accuracy) > 90 for accuracy in accuracies] == [True, True]
+    assert done.stdout.count("Replayed 30 rounds from their uploads: each gave the same") == 2

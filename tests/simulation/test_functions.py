@@ -138,21 +138,25 @@ def test_a_traceback_quotes_a_notebooks_cell(run, monkeypatch):
 
 def test_a_notebooks_functions_run_with_no_tensorflow_and_leave_its_process_alone(run):
     cells = """
-        import os, sys
+        import functools, logging, os, sys
         import fedbeam
 
         class Scale:
             factor = 3
 
+        @functools.cache
+        def times(count):
+            return Scale.factor + times(count - 1) if count else 0
+
         def step(array):
             assert "tensorflow" not in sys.modules and "apache_beam" not in sys.modules
-            return array + Scale.factor
+            return array + times(1)
 
         run, before = sys.argv[1], dict(os.environ)
         fedbeam.simulate(run, train=lambda w, c: ({"w": step(w["w"])}, 1, {}), clients=3, rounds=2)
         found = fedbeam.evaluate(run, function=lambda w: {"w": w["w"][0]}, rounds="0-")
         print([(each.name, each.metrics["w"]) for each in found], fedbeam.replay(run).ok)
-        print("tensorflow" in sys.modules, before == dict(os.environ))
+        print("tensorflow" in sys.modules, logging.root.handlers, before == dict(os.environ))
     """
 
     done = subprocess.run(
@@ -160,7 +164,7 @@ def test_a_notebooks_functions_run_with_no_tensorflow_and_leave_its_process_alon
     )
 
     curve = [("evaluate", 0.0), ("evaluate", 3.0), ("evaluate", 6.0)]
-    assert (done.stderr, done.stdout) == ("", f"{curve} True\nFalse True\n")
+    assert (done.stderr, done.stdout) == ("", f"{curve} True\nFalse [] True\n")
 
 
 def test_the_commands_take_functions_from_a_file_with_neighbours(run, tmp_path, cli, monkeypatch):
