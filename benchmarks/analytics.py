@@ -1,0 +1,117 @@
+"""Group-by rounds: their time beside one thread of Python and Arrow, and their memory."""
+
+import itertools
+import os
+import pathlib
+import sys
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+import fedbeam
+from benchmarks.timing import REPEATS, Row, command, duration, speedup
+from fedbeam.compiler import compile_query
+from fedbeam.formats import fcv1
+
+REPORTS, ROWS = 20_000, 100
+QUERY = {
+    "collection": "app:/events",
+    "min_contributors": 1,
+    "keys": {"key": "string"},
+    "sums": {"count": "int64", "seconds": "float64"},
+}
+_MEASURED_ROUND = """
+import resource, sys, fedbeam
+fedbeam.run_round(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def write_reports(folder: pathlib.Path, numbers: np.ndarray) -> None:
+    """Writes a report for each row of key numbers."""
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(0)
+    for client, row in enumerate(numbers):
+        tensors = {
+            "key": np.array([b"key%d" % number for number in row.tolist()], object),
+            "count": random.integers(1, 10, len(row)),
+            "seconds": random.random(len(row)),
+        }
+        (folder / f"{client:06d}.fcv1").write_bytes(fcv1.encode(tensors))
+
+
+def start_run(run: pathlib.Path) -> pathlib.Path:
+    """Starts a run of the plain group-by, which like the baseline counts no contributors."""
+    plan, _ = compile_query(QUERY)
+    del plan.phase[0].server_phase_v2.aggregations[0].intrinsic_args[1:]
+    fedbeam.init_run(run, plan=plan, min_clients=1)
+    return run
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while data[at] & 0x80:
+        value |= (data[at] & 0x7F) << shift
+        at, shift = at + 1, shift + 7
+    return value | data[at] << shift, at + 1
+
+
+def baseline(folder: pathlib.Path) -> pa.Table:
+    """One thread parses in plain Python and calls `group_by` once. It checks and writes nothing."""
+    keys, numbers = [], {b"count": [], b"seconds": []}
+    for name in sorted(os.listdir(folder)):
+        with open(f"{folder}/{name}", "rb") as file:
+            data, at = file.read(), 4
+        while data[at]:
+            size, at = _varint(data, at)
+            column = data[at : at + size]
+            size, at = _varint(data, at + size)
+            end = at + size
+            rows, at = _varint(data, at + 6)
+            _, at = _varint(data, at + 1)
+            if column == b"key":
+                lengths = []
+                for _ in range(rows):
+                    size, at = _varint(data, at)
+                    lengths.append(size)
+                for size in lengths:
+                    keys.append(data[at : at + size])
+                    at += size
+            else:
+                numbers[column].append(data[at:end])
+            at = end
+    table = {
+        "key": pa.array(keys, pa.binary()),
+        "count": np.frombuffer(b"".join(numbers[b"count"]), "i8"),
+        "seconds": np.frombuffer(b"".join(numbers[b"seconds"]), "f8"),
+    }
+    grouped = pa.table(table).group_by("key", use_threads=False)
+    return grouped.aggregate([("count", "sum"), ("seconds", "sum")])
+
+
+def analytics(scratch: pathlib.Path) -> Iterator[Row]:
+    uploads = scratch / "uploads"
+    write_reports(uploads, np.random.default_rng(0).zipf(1.2, (REPORTS, ROWS)) % 10_000_000)
+    runs = (start_run(scratch / f"run-{n}") for n in itertools.count())
+    times: dict[str, list[tuple[float, float]]] = {"ours": [], "theirs": []}
+    for run in itertools.islice(runs, REPEATS + 2):  # In turns, so that both meet the same load.
+        for side in times:
+            began = time.perf_counter(), time.process_time()
+            done = fedbeam.run_round(run, 1, uploads) if side == "ours" else baseline(uploads)
+            times[side].append((time.perf_counter() - began[0], time.process_time() - began[1]))
+    assert len(fedbeam.load_result(run)["key"]) == len(done)
+    (ours, our_cpu), (theirs, their_cpu) = (np.min(each[1:], axis=0) for each in times.values())
+    measure = f"Group-by of {REPORTS:,} reports of {ROWS} rows, {len(done):,} keys"
+    yield speedup(measure, ours, theirs, "Python and Arrow", 2)
+    yield Row("The same, in CPU time", f"{duration(our_cpu)} against {duration(their_cpu)}")
+
+
+def many_keys(scratch: pathlib.Path) -> Iterator[Row]:
+    keys = 10_000_000
+    write_reports(scratch / "1", np.random.default_rng(0).permutation(keys).reshape(2_000, -1))
+    run, began = start_run(scratch / "run"), time.perf_counter()
+    peak = 1024 * int(command(sys.executable, "-c", _MEASURED_ROUND, run, 1, scratch / "1"))
+    figure = f"{peak / 1e6:.0f} MB, in {duration(time.perf_counter() - began)}"
+    yield Row(f"Peak memory with {keys:,} keys, all in one process", figure, "1 GB", peak < 1e9)
