@@ -11,6 +11,7 @@ from fedbeam.reporting.display import by_interest, main_metrics
 
 if TYPE_CHECKING:
     from fedbeam.reporting.outliers import Outliers
+    from fedbeam.reporting.results import LargestGroups
     from fedbeam.reporting.status import Rejections, RoundUploads, Status
     from fedbeam.runs.evaluations import Evaluation
     from fedbeam.runs.history import RoundResult
@@ -22,7 +23,7 @@ _UPLOAD_COLUMNS = ("client", "verdict", "bytes", "reason")
 
 
 _METRICS_SHOWN, _REASONS_SHOWN, _CONCERNS_SHOWN = 4, 10, 5
-_WIDEST_CELL, _WIDEST_LINE = 32, 300
+_WIDEST_CELL, _WIDEST_LINE, _WIDEST_BAR = 32, 300, 30
 
 
 def say_round(result: "RoundResult") -> None:
@@ -149,16 +150,16 @@ def _shell_word(text: str) -> str:
 
 def status_lines(status: "Status") -> Iterator[str]:
     task, settings = status.config.task, status.config.settings
-    yield (
-        f"{status.config.describe()}, updates of "
-        f"{counted(task.update_tensors, 'tensor')} ({byte_size(task.update_bytes)}), "
-        f"{'with' if task.noise else 'no'} noise"
-    )
+    sent = f"updates of {counted(task.update_tensors, 'tensor')} ({byte_size(task.update_bytes)})"
+    if task.analytics:
+        sent = f"reports of {counted(task.update_tensors, 'column')}"
+    yield f"{status.config.describe()}, {sent}, {'with' if task.noise else 'no'} noise"
     if parent := status.info.parent:
         yield f"Forked from {parent.url} after round {status.info.first_round}"
     sections = [
         _round_lines(status) if status.rounds else ["No round is committed yet."],
         [f"Round {each.round}: {each.text}" for each in status.concerns[-_CONCERNS_SHOWN:]],
+        *map(_group_lines, status.results),
         _rejection_lines(status.rejections),
         evaluation_lines(status.evaluations),
         [
@@ -192,6 +193,7 @@ def status_json(status: "Status") -> dict[str, Any]:
         "opened_at": status.opened_at,
         "concerns": list(map(dataclasses.asdict, status.concerns)),
         "evaluations": list(map(dataclasses.asdict, status.evaluations)),
+        "results": list(map(dataclasses.asdict, status.results)),
     }
 
 
@@ -253,6 +255,15 @@ def _round_lines(status: "Status") -> list[str]:
     if expired := [each.round for each in status.rounds if each.rejected is None]:
         lines.append(f"Uploads and their reasons have expired up to round {expired[-1]}.")
     return lines
+
+
+def _group_lines(groups: "LargestGroups") -> list[str]:
+    rows = [
+        (*(_shortened(cell, _WIDEST_CELL) for cell in cells), "#" * round(_WIDEST_BAR * share))
+        for cells, (share, _) in zip(groups.cells(), groups.bars(), strict=True)
+    ]
+    lines = table([(*groups.keys, *groups.sums, ""), *rows], indent="  ") if rows else []
+    return [groups.title, *lines, *groups.notes()]
 
 
 def _rejection_lines(groups: Sequence["Rejections"]) -> list[str]:

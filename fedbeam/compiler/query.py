@@ -8,6 +8,7 @@ import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import DTYPE_NUMBERS
+from fedbeam.compiler.compiled import CompiledPlan
 from fedbeam.compiler.query_file import (
     BOUNDS,
     TYPES,
@@ -25,7 +26,6 @@ from fedbeam.protos import tensors_pb2
 from fedbeam.steps.check import read_source
 from fedbeam.storage import Location, StorageOptions, open_folder
 
-PLAN_FILE, CHECKPOINT_FILE = "plan.pb", "initial.ckpt"
 _PARAMETERS = "intermediate_state/0"
 _VECTOR_TYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
 
@@ -35,7 +35,7 @@ def compile_query(
     out: Location | None = None,
     *,
     storage_options: StorageOptions = None,
-) -> tuple[pb.Plan, bytes]:
+) -> CompiledPlan:
     """Returns an analytics plan and its initial checkpoint, which holds its parameters.
 
     Args:
@@ -58,11 +58,10 @@ def compile_query(
         intrinsics.read_query(phase.server_phase_v2.aggregations, parameters.values)
     except PlanError as error:
         raise UsageError(f"{name} cannot run: {error}. Choose another value.") from None
-    checkpoint = checkpoints.encode(parameters.values)
+    compiled = CompiledPlan(plan, checkpoints.encode(parameters.values))
     if out is not None:
-        files = {PLAN_FILE: plan.SerializeToString(deterministic=True), CHECKPOINT_FILE: checkpoint}
-        open_folder(out, storage_options).write_all(files)
-    return plan, checkpoint
+        compiled.save(open_folder(out, storage_options))
+    return compiled
 
 
 class _Parameters:

@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -34,9 +35,11 @@ _DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
 _DTYPE_TAG, _SHAPE_TAG, _CONTENT_TAG, _SIZE_TAG, _SIZES_TAG = 0x08, 0x12, 0x22, 0x08, 0x0A
 _FIXED_BYTES = {1: 8, 5: 4}
-_MAX_RECORDS, _MAX_FIELDS, _MAX_RANK = 50_000, 1 << 20, 32
+_MAX_RECORDS, _MAX_FIELDS, _MAX_RANK = 20_000, 1 << 20, 32
+_USUAL_FIELDS = 4
+"""So many of a message are not counted, so that no verdict depends on what is remembered."""
 _MAX_LENGTH_STEPS = 500
-_MOST_KEPT, _LONGEST_KEPT, _MOST_RECORDS_KEPT = 1 << 14, 256, 256
+_MOST_KEPT, _LONGEST_KEPT, _MOST_RECORDS_KEPT = 1 << 12, 256, 256
 _COPIED_BYTES = 1 << 20
 
 Content = tuple[Buffer, Buffer]
@@ -96,7 +99,7 @@ class Report:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class _Form:
-    """A record's name, dtype and shape. A reader has one of each, and compares them by identity."""
+    """A record's name, dtype and shape. Each is made once, and compared by identity."""
 
     spec: TensorSpec
     name: str
@@ -110,12 +113,14 @@ class ReportReader:
     The bytes of a record up to its content recur from file to file, and are parsed only once.
     """
 
+    # All readers share these, as a shard may have too few files to learn from.
+    _headers: ClassVar[dict[bytes, tuple[_Form, int]]] = {}
+    _forms: ClassVar[dict[TensorSpec, _Form]] = {}
+    _specs: ClassVar[dict[tuple[_Form, ...], dict[str, TensorSpec]]] = {}
+
     def __init__(self) -> None:
-        self._headers: dict[bytes, tuple[_Form, int]] = {}
         self._header_sizes = [0] * _MOST_RECORDS_KEPT
         """By a record's place in the last file."""
-        self._forms: dict[TensorSpec, _Form] = {}
-        self._specs: dict[tuple[_Form, ...], dict[str, TensorSpec]] = {}
         self._fields_left = 0
 
     def open(self, content: Buffer) -> Report:
@@ -171,6 +176,7 @@ class ReportReader:
 
     def _parse_record(self, data: bytes, at: int, place: int) -> tuple[_Form, int, int, int] | None:
         """Returns its form, where its content starts and stops, and where the next one starts."""
+        fields_left = self._fields_left
         try:
             size, name_start = read_varint(data, at, len(data))
             if not size:
@@ -187,7 +193,7 @@ class ReportReader:
             raise _malformed("a tensor's content does not fill its shape")
         spec = TensorSpec(data[name_start:name_stop].decode(errors="surrogateescape"), dtype, shape)
         form = self._forms.get(spec) or _Form(spec, spec.name, count if dtype is STRING else 0)
-        if stop == following and start - at <= _LONGEST_KEPT:
+        if stop == following and start - at <= _LONGEST_KEPT and fields_left == self._fields_left:
             _keep(self._forms, spec, form)
             _keep(self._headers, data[at:start], (form, stop - start))
             self._header_sizes[place % _MOST_RECORDS_KEPT] = start - at
@@ -222,8 +228,10 @@ class ReportReader:
 
     def _fields(self, data: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
         """Yields each field's tag, its number or where its bytes start, and where it stops."""
-        while at < end:
-            self._fields_left -= 1
+        for place in itertools.count():
+            if at >= end:
+                return
+            self._fields_left -= place >= _USUAL_FIELDS
             if self._fields_left < 0:
                 raise DataError(f"too large: the report has more than {_MAX_FIELDS:,} fields")
             tag, at = read_varint(data, at, end)

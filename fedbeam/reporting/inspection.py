@@ -11,7 +11,7 @@ from fedbeam.checkpoints.tensors import TensorDifference, compare, require_specs
 from fedbeam.engine.plans import Plan, open_plan
 from fedbeam.engine.validation import validate
 from fedbeam.errors import CheckpointError, DataError, MissingFileError
-from fedbeam.formats.update import open_upload
+from fedbeam.formats.update import UploadReader, open_upload
 from fedbeam.runs.config import Settings
 from fedbeam.runs.run import Run
 from fedbeam.steps.tasks import load_task, plan_task
@@ -19,6 +19,7 @@ from fedbeam.storage import Location, StorageOptions, read_file
 
 # The file may be a device's, so its gzip may not expand without bound.
 _ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION = 256 << 20, 20
+_TABLE = re.compile(r"\.(csv|tsv|parquet)(\.gz)?\Z", re.IGNORECASE)
 _VALUES_SHOWN, _TEXT_SHOWN = 4, 60
 
 
@@ -109,7 +110,7 @@ def decode_file(data: bytes, name: str) -> dict[str, np.ndarray]:
     """Returns a file's tensors, in the natural order of their names."""
     try:
         limit = max(_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION * len(data))
-        checkpoint = open_upload(data, limit)
+        checkpoint = UploadReader(0, limit, {} if _TABLE.search(name) else None).open(data)
         return {name: checkpoint.tensor(name) for name in sorted(checkpoint.specs, key=_natural)}
     except DataError as error:
         raise CheckpointError(
@@ -164,6 +165,8 @@ def judge(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:
     """Returns the plan's verdict. `names`, the file's tensors, tell a savepoint from an upload."""
     is_state = any(name.partition("/")[0] == "server" for name in names)
     is_upload = not is_state or any(name in names for name in plan.aggregation.inputs)
+    if plan.is_analytics:  # Its results may have the names of its uploads' columns.
+        is_upload = plan.state.keys().isdisjoint(names)
     reason = None
     try:
         if is_upload:

@@ -13,7 +13,13 @@ from fedbeam.errors import FedbeamError, RunError, UsageError
 from fedbeam.reporting import charts
 from fedbeam.reporting.display import by_interest, curves, main_metrics, tells_quality
 from fedbeam.reporting.gaps import latest_by_name
-from fedbeam.reporting.status import RejectionTally, list_concerns, read_evaluations, read_results
+from fedbeam.reporting.status import (
+    RejectionTally,
+    list_concerns,
+    read_evaluations,
+    read_largest_groups,
+    read_results,
+)
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, committed_rounds
 from fedbeam.runs.lineage import ancestors, run_name
@@ -22,6 +28,7 @@ from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.text import printable
 
+_GROUPS_SHOWN = 25
 _CONCERNS_SHOWN, _REASONS_SHOWN, _HEADLINE_METRICS = 8, 20, 2
 # A chart takes 50 ms, and a row of a table next to nothing.
 _METRICS_DRAWN, _METRICS_LISTED = 24, 1000
@@ -152,6 +159,7 @@ def report(
         unlisted=len(listed[_METRICS_LISTED:]),
         concerns=concerns[-_CONCERNS_SHOWN:],
         earlier_concerns=len(concerns[:-_CONCERNS_SHOWN]),
+        results=read_largest_groups(opened, history.rounds, _GROUPS_SHOWN),
         sections=_SECTIONS,
         charts=_charts(
             history,

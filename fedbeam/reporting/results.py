@@ -63,6 +63,30 @@ class LargestGroups:
     noise: dict[str, ColumnNoise]
     min_contributors: int | None
 
+    @property
+    def title(self) -> str:
+        noun = "group" if self.groups == 1 else "groups"
+        if len(self.rows) == self.groups:
+            return f"{self.groups:,} {noun} in round {self.round}"
+        which = "largest" if self.sums else "first"
+        return f"The {len(self.rows)} {which} of {self.groups:,} {noun} in round {self.round}"
+
+    def cells(self) -> list[list[str]]:
+        """Returns the rows as text. It is not yet safe to show."""
+        count = len(self.keys)
+        return [
+            [*map(str, row[:count]), *(_figure(value) for value in row[count:])]
+            for row in self.rows
+        ]
+
+    def bars(self) -> list[tuple[float, float]]:
+        """Returns each row's first sum and its standard deviation, as shares of the largest."""
+        if not self.sums:
+            return [(0, 0)] * len(self.rows)
+        sizes = [max(row[len(self.keys)], 0) for row in self.rows]
+        noise, largest = self.noise.get(self.sums[0]), max(sizes, default=0) or 1
+        return [(size / largest, min(noise.stddev / largest, 1) if noise else 0) for size in sizes]
+
     def notes(self) -> Iterator[str]:
         """Yields sentences on what the figures leave out, and on how far they may be off."""
         for name, noise in self.noise.items():
@@ -71,7 +95,7 @@ class LargestGroups:
             )
             yield (
                 f"{name} has {noise.mechanism.capitalize()} noise with a standard deviation of "
-                f"{noise.stddev:,.4g}.{hidden}"
+                f"{noise.stddev:,.5g}.{hidden}"
             )
         if not self.noise and self.sums:
             yield "The sums have no noise."
@@ -180,6 +204,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value if np.isfinite(float(value)) else str(value)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.7g}"
 
 
 def pick_table(result: Result, column: str | None) -> dict[str, Column]:

@@ -6,7 +6,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from fedbeam.errors import CorruptRunError, StorageError
 from fedbeam.reporting.display import first_non_finite
@@ -29,6 +29,9 @@ from fedbeam.runs.stalls import Stall, commit_time, spell_duration, stall_age
 from fedbeam.runs.uploads import client_name, count_clients, list_waiting
 from fedbeam.storage import Location, StorageOptions
 
+if TYPE_CHECKING:
+    from fedbeam.reporting.results import LargestGroups
+
 _Key = TypeVar("_Key")
 _Record = TypeVar("_Record")
 
@@ -41,6 +44,7 @@ _JUMP = 3.0
 _ROUNDS_COMPARED, _FEWEST_COMPARED = 10, 3
 _REJECTED_SHARE = 0.25
 _EXAMPLES = 3
+_GROUPS_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +85,8 @@ class Status:
     rejections: list[Rejections]
     concerns: list[Concern]
     evaluations: list[Evaluation]
+    results: list["LargestGroups"]
+    """For analytics, the largest groups of each of the last round's tables."""
 
 
 def status(run: Location, *, all: bool = False, storage_options: StorageOptions = None) -> Status:
@@ -121,7 +127,19 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
         rejections=tally.commonest_first(),
         concerns=[*list_concerns(opened, rounds, evaluations), *_find_stall(opened, commits)],
         evaluations=evaluations,
+        results=read_largest_groups(opened, rounds, _GROUPS_SHOWN),
     )
+
+
+def read_largest_groups(
+    run: Run, rounds: Sequence[RoundResult], count: int
+) -> list["LargestGroups"]:
+    """Returns the largest groups of the last of these rounds, if it is one of analytics."""
+    if not (rounds and rounds[-1].commit.config.task.analytics):
+        return []
+    from fedbeam.reporting.results import largest_groups  # It imports Arrow.
+
+    return largest_groups(run, rounds[-1].round, count)
 
 
 def _find_stall(run: Run, commits: Sequence[Commit]) -> Iterator[Concern]:

@@ -164,7 +164,8 @@ def fold_workers(run: Run, shards: int, passes: int = 0) -> int:
     """Returns how many threads should fold this run's shards on one machine."""
     config = run.config()
     size = config.task.update_bytes
-    if size < _THREADED_UPDATE_BYTES and not passes:
+    # Threads that fold small reports would only wait for each other.
+    if size < _THREADED_UPDATE_BYTES and (not passes or config.task.analytics):
         return 1 if run.folder.is_local else max(min(shards, _WAITING_THREADS), 1)
     fitting = max(2, _WORKERS_BYTES // (4 * max(size, 1)))
     if passes:  # They have work for every core, however few the shards.

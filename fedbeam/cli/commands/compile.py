@@ -86,7 +86,7 @@ def _compile_process(arguments: argparse.Namespace) -> None:
 
 
 def _say_compiled(kind: str, arguments: argparse.Namespace) -> None:
-    from fedbeam.compiler.query import CHECKPOINT_FILE, PLAN_FILE
+    from fedbeam.compiler.compiled import CHECKPOINT_FILE, PLAN_FILE
     from fedbeam.storage import open_folder
 
     folder = open_folder(arguments.out, arguments.storage_options)
