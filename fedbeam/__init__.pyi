@@ -5,6 +5,7 @@ from .compiler.plan_parts import make_measurement as make_measurement
 from .compiler.plan_parts import make_metric as make_metric
 from .compiler.plan_parts import make_tensor_spec_from_tensor as make_tensor_spec_from_tensor
 from .engine.plans.session import Session as Session
+from .errors import BudgetError as BudgetError
 from .errors import FedbeamError as FedbeamError
 from .errors import NotReadyError as NotReadyError
 from .pipelines.evaluate import evaluate as evaluate

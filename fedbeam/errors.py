@@ -74,6 +74,12 @@ class NotReadyError(FedbeamError):
     exit_status = 75
 
 
+class BudgetError(FedbeamError):
+    """The round would pass the run's privacy budget, and so does not run."""
+
+    exit_status = 4
+
+
 class GraphError(FedbeamError):
     """One of the plan's graphs raised. `quoted` is TensorFlow's text, which may be private."""
 

@@ -19,6 +19,7 @@ from fedbeam.runs.history import RoundResult, read_shards, select_rounds
 from fedbeam.runs.records import Commit, Fingerprints, Parent
 from fedbeam.runs.run import Run, run_folder
 from fedbeam.runs.uploads import count_clients, cut_into_shards
+from fedbeam.steps import spending
 from fedbeam.steps.rereading import reread
 from fedbeam.steps.tasks import library_versions, load_server_step, load_task, read_cohort_keys
 from fedbeam.storage import Folder, Listing, Location, StorageOptions
@@ -80,8 +81,12 @@ def fork(
         library_versions(load_server_step(parent)),
         Parent(str(parent), parent.info.id),
     )
+    spent = None
+    if config.task.noise and child is None:
+        event = spending.next_event(load_task(parent, config, round, None), files)
+        spent = spending.inherit(parent, config, event, folder, round - 1)
     create = functools.partial(
-        commits.create_run, folder, config, files, versions, round - 1, origin
+        commits.create_run, folder, config, files, versions, round - 1, origin, spent
     )
     if not exclude:
         child = child or create()
@@ -134,7 +139,7 @@ def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
         )
     if redo and parent.config().task.noise:
         raise RunError(
-            f"The plan of {parent} adds noise. A second release from round {round}'s uploads would "
+            f"The run {parent} adds noise. A second release from round {round}'s uploads would "
             "spend their privacy twice, and the same noise would expose the excluded client. "
             "Fork without --exclude, and collect new uploads."
         )

@@ -23,6 +23,7 @@ from fedbeam.runs.history import RoundResult, round_result
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
 from fedbeam.steps.schedule import require_due
+from fedbeam.steps.spending import require_budget
 from fedbeam.storage import Location, StorageOptions, open_folder
 from fedbeam.transforms.round import RunRound, passes_of
 
@@ -65,6 +66,7 @@ def run_round(
         progress: Called now and then with how many shards are folded, and how many there are.
 
     Raises:
+        BudgetError: The round would pass the run's privacy budget.
         NotReadyError: The round has too few good uploads, or neither `goal` nor `deadline` is met.
         FedbeamError: Anything else went wrong, and the message says what to do.
     """
@@ -148,6 +150,8 @@ def _begin(
         )
     try:
         if round == open_round:
+            if run.config().task.noise:
+                require_budget(run, round)
             folder = run.uploads(round) if updates is None else run.open_beside(updates)
             listing = list_uploads(folder)
             if updates is not None:

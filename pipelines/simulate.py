@@ -28,6 +28,7 @@ from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, list_uploads
 from fedbeam.steps.check import Source
+from fedbeam.steps.spending import require_budget
 from fedbeam.storage import Folder, Location, StorageOptions
 from fedbeam.transforms.simulate import SimulateClients
 
@@ -87,6 +88,7 @@ def simulate(
 
     Raises:
         UsageError: There are too few clients, or `clients` is below the run's `min_clients`.
+        BudgetError: The next round would pass the run's privacy budget.
         RoundError: Too many of a round's clients failed or were rejected. Its uploads are deleted,
             so that the next call trains them all again.
     """
@@ -129,6 +131,7 @@ def simulate(
             workers = start_workers(train, min(launcher.local_threads, clients))
             simulator = FunctionSimulator(stack.enter_context(workers), seed)
         for number in _rounds_to_run(opened, rounds, f"{rounds} {clients} {seed} {source}"):
+            require_budget(opened, number)
             sample = everyone.sample(clients, seed, number)
             failures = _run_clients(opened, number, simulator, sample, launcher, progress)
             for line in _describe(number, failures):

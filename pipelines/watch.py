@@ -19,6 +19,7 @@ from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
 from fedbeam.steps.check import Source
+from fedbeam.steps.spending import require_budget
 from fedbeam.steps.tasks import load_server_step
 from fedbeam.storage import Location, StorageOptions
 
@@ -70,6 +71,7 @@ def watch(
 
     Raises:
         UsageError: The goal is below `min_clients`, or the runner cannot reach the run.
+        BudgetError: The next round would pass the run's privacy budget.
         ListenError: The address for metrics cannot be used.
     """
     opened, health = Run.open(run, storage_options), None if metrics_port is None else Health()
@@ -137,6 +139,7 @@ class Watcher:
         while not stop.is_set():
             began = time.monotonic()
             try:
+                require_budget(self.run, self.round)
                 if self.due():
                     return self.finish_round()
                 self._monitor.health.succeeded()

@@ -19,7 +19,8 @@ example:
   fedbeam init runs/digits --plan plan.pb --checkpoint initial.ckpt --min-clients 10
   fedbeam round runs/digits --round 1 --updates uploads/
 
-exit status: 0 done, 1 failed, 2 wrong usage, 3 a replay differs, 75 the round is not ready yet"""
+exit status: 0 done, 1 failed, 2 wrong usage, 3 a replay differs,
+  4 the privacy budget is spent, 75 the round is not ready yet"""
 
 
 def main() -> NoReturn:

@@ -96,7 +96,7 @@ class PlanValidator:
         )
         self._secure = [(each.source.name, each.secure) for each in accumulators if each.secure]
         self._clips = {
-            names: clip * (1 + max(_ROUNDING, *(10 * self._epsilon(name) for name in names)))
+            names: clip * clip_allowance(self._inputs[name].dtype for name in names)
             for names, clip in clips.items()
         }
         self._bounds = {
@@ -193,13 +193,16 @@ class PlanValidator:
     def _is_float(self, names: _Names) -> bool:
         return self._inputs[names[0]].dtype.kind in "fc"
 
-    def _epsilon(self, name: str) -> float:
-        return float(np.finfo(self._inputs[name].dtype).eps) if self._is_float((name,)) else 0
-
     def _places(self, names: _Names, wanted: set[str]) -> Iterator[tuple[str, int]]:
         """Yields where each wanted tensor starts in the vector of `names`."""
         starts = itertools.accumulate((self._inputs[name].size or 0 for name in names), initial=0)
         return ((name, at) for name, at in zip(names, starts, strict=False) if name in wanted)
+
+
+def clip_allowance(dtypes: Iterable[np.dtype]) -> float:
+    """Returns how many times its clip a delta of these dtypes may be, for its rounding."""
+    epsilons = [float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind in "fc"]
+    return 1 + max(_ROUNDING, 10 * max(epsilons, default=0))
 
 
 def _largest(dtype: np.dtype) -> float:

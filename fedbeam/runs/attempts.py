@@ -13,7 +13,7 @@ from fedbeam import errors
 from fedbeam.compression import Buffer
 from fedbeam.errors import FedbeamError, NotReadyError
 from fedbeam.privacy.seeds import Seed
-from fedbeam.runs import paths, records
+from fedbeam.runs import participations, paths, records
 from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.records import (
     Commit,
@@ -89,6 +89,9 @@ class Attempt:
                 f"Round {round} has {count} uploads in {run.resolve(source)} and needs "
                 f"{config.settings.min_clients}. Run it again when more have arrived."
             )
+        if limit := config.settings.max_participations:
+            counts = participations.counts_before(run, round)
+            shards = [participations.mark_exhausted(shard, counts, limit) for shard in shards]
         attempt_id, started = records.new_id(), time.time()
         path = paths.attempt(round, attempt_id)
         files = {f"{path}/seed": secrets.token_bytes(_SEED_BYTES)}

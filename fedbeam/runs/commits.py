@@ -8,7 +8,7 @@ from fedbeam.compression import Buffer
 from fedbeam.errors import MissingFileError, RunError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
-from fedbeam.runs.records import Commit, Parent, RoundInputs, RunInfo, StoredFile
+from fedbeam.runs.records import Commit, Parent, RoundInputs, RunInfo, Spending, StoredFile
 from fedbeam.runs.run import Run, staging_folder
 from fedbeam.storage import Folder
 
@@ -90,6 +90,7 @@ def create_run(
     versions: Mapping[str, str],
     first_round: int = 0,
     parent: Parent | None = None,
+    spent: Spending | None = None,
 ) -> Run:
     """Starts a run whose first commit has these outputs.
 
@@ -123,6 +124,7 @@ def create_run(
         previous_sha256=records.sha256(run_json),
         attempt=info.id,
         execution=info.id,
+        spent=spent,
     )
     workspace = _workspace(first)
     _prove_conditional_create(folder, workspace)

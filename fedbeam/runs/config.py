@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from fedbeam.privacy.accounting import DELTA
+
 OPTIMIZERS = ("sgd", "adam", "yogi", "adagrad")
 AGGREGATES = ("mean", "median", "trimmed-mean", "krum")
 FEATURES = frozenset(
@@ -12,7 +14,10 @@ FEATURES = frozenset(
         "size-checks",
         "secure-aggregation",
         "analytics",
+        "privacy-total",
+        "max-participations",
         "model",
+        "model-noise",
         *(f"optimizer-{name}" for name in OPTIMIZERS),
         *(f"aggregate-{name}" for name in AGGREGATES),
     }
@@ -42,12 +47,15 @@ class ModelSettings:
     clip: float | None = None
     aggregate: str = "mean"
     tolerate: float = 0.2
+    noise_multiplier: float | None = None
+    tied: tuple[tuple[str, ...], ...] = ()
+    """Groups of names that are one tensor, and so get one noise."""
     client_config: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def is_weighted(self) -> bool:
-        """Whether a client counts by its examples, which a liar would inflate."""
-        return self.aggregate == "mean" and not self.unweighted
+        """Whether a client counts by its examples, which a liar inflates and no noise hides."""
+        return self.aggregate == "mean" and not (self.unweighted or self.noise_multiplier)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +72,9 @@ class Settings:
     onednn: bool = False
     """No option sets this. Rounds of format 1 used oneDNN if their process had it on."""
     model: ModelSettings | None = None
+    delta: float = DELTA
+    max_epsilon: float | None = None
+    max_participations: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +109,7 @@ class RoundConfig:
         rules = {"mean": f"{'' if own.is_weighted else 'un'}weighted mean", "median": "median"}
         parts = [rules.get(own.aggregate, f"{own.aggregate} tolerating {100 * own.tolerate:g}%")]
         parts += [f"clipped to {own.clip:g}"] if own.clip else []
+        parts += [f"noise multiplier {own.noise_multiplier:g}"] if own.noise_multiplier else []
         return (
             f"Model {name}: {', '.join(parts)}, {own.optimizer} at the rate {own.learning_rate:g}"
         )
@@ -110,13 +122,15 @@ class RoundConfig:
     @property
     def features(self) -> list[str]:
         """What a release must have to run a round under this config."""
-        if own := self.settings.model:
-            return [
-                "model",
-                f"optimizer-{own.optimizer}",
-                f"aggregate-{own.aggregate}",
-                "size-checks",
-            ]
-        masked = ["secure-aggregation"] if self.is_masked else []
-        analytics = ["analytics"] if self.task.analytics else []
-        return [f"plan-{self.settings.phase}", "size-checks", *masked, *analytics]
+        own = self.settings.model
+        kinds = [f"plan-{self.settings.phase}"]
+        if own:
+            kinds = ["model", f"optimizer-{own.optimizer}", f"aggregate-{own.aggregate}"]
+        optional = {
+            "secure-aggregation": self.is_masked,
+            "analytics": self.task.analytics,
+            "model-noise": own and own.noise_multiplier,
+            "privacy-total": self.task.noise,
+            "max-participations": self.settings.max_participations,
+        }
+        return [*kinds, "size-checks", *filter(optional.get, optional)]

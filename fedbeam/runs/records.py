@@ -16,6 +16,7 @@ import msgspec
 
 from fedbeam.compression import Buffer
 from fedbeam.errors import CorruptRunError, NewerRunError
+from fedbeam.privacy.accounting import Event, Ledger, Total
 from fedbeam.runs.config import FEATURES, RoundConfig, Settings, TaskInfo
 
 FORMAT_VERSION = 2
@@ -83,6 +84,18 @@ class Counts:
 
 
 @dataclasses.dataclass(frozen=True)
+class Spending:
+    """What a run with noise has spent, up to and with one commit."""
+
+    total: Total
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    event: Event | None = None
+    """This round's. A first commit has none."""
+    participations: StoredFile | None = None
+    """The private table of how many rounds each client has been in."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Commit:
     """commit.json. It never holds a client's name."""
 
@@ -108,6 +121,7 @@ class Commit:
     moved: float | None = None
     """The L2 distance between the model before and after."""
     replayable: bool = True
+    spent: Spending | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +131,8 @@ class ShardListing:
     uploads: dict[str, int | None]
     excluded: list[str]
     duplicates: list[str]
+    exhausted: list[str] = dataclasses.field(default_factory=list)
+    """Those of the uploads whose clients have been in as many rounds as they may."""
 
 
 @dataclasses.dataclass(frozen=True)

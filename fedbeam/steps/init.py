@@ -1,54 +1,46 @@
 """Starts a run, or gives its open round another state to start from."""
 
 import dataclasses
-import fnmatch
-import json
-import math
-import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators.masked import find_masked
-from fedbeam.engine.aggregators.robust import MAX_KRUM_CLIENTS
+from fedbeam.engine.models.noise import find_ties
 from fedbeam.engine.plans import Plan
-from fedbeam.engine.server_step import ServerStep
 from fedbeam.errors import PlanError, UsageError
 from fedbeam.formats.weights import Weights
+from fedbeam.privacy.accounting import Ledger
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import commits, paths, records
 from fedbeam.runs.config import (
-    AGGREGATES,
-    BUFFERS,
-    OPTIMIZERS,
     OUTLIER_FACTOR,
-    ModelSettings,
     RoundConfig,
     Settings,
     TaskInfo,
 )
 from fedbeam.runs.history import RoundResult, round_result
-from fedbeam.runs.records import ClientConfig, RoundInputs
+from fedbeam.runs.records import ClientConfig, RoundInputs, Spending
 from fedbeam.runs.run import Run, run_folder
+from fedbeam.steps import spending
 from fedbeam.steps.check import Source, read_plan, read_source
 from fedbeam.steps.read_model import read_model
-from fedbeam.steps.tasks import library_versions, load_plan, make_optimizer, state_files
+from fedbeam.steps.settings import check_names, check_privacy, make_settings
+from fedbeam.steps.tasks import (
+    Task,
+    library_versions,
+    load_plan,
+    make_optimizer,
+    model_task,
+    plan_task,
+    state_files,
+)
 from fedbeam.storage import Location, StorageOptions
 
-_Start = tuple[RoundConfig, dict[str, Buffer], ServerStep]
+if TYPE_CHECKING:
+    from fedbeam.engine.plans.check import PlanReport
 
-_ABOVE_ZERO = (lambda x: 0 < x < math.inf, "a number above 0")
-_SHARE = (lambda x: 0 <= x < 1, "a number from 0 to below 1")
-_COUNT = (lambda x: x > 0 and isinstance(x, numbers.Integral), "a whole number of at least 1")
-_RANGES = {
-    **dict.fromkeys(["min_clients", "shard_size", "max_upload_bytes"], _COUNT),
-    **dict.fromkeys(["learning_rate", "tau", "clip"], _ABOVE_ZERO),
-    **dict.fromkeys(["momentum", "beta1", "beta2"], _SHARE),
-    "tolerate": (lambda x: 0 <= x < 0.5, "a share from 0 to below 0.5, such as 0.2"),
-    "outlier_factor": (lambda x: x == 0 or 1 < x < math.inf, "a number above 1, or 0 for none"),
-}
-_UNUSED_BY = {"sgd": ("beta1", "beta2", "tau"), "adagrad": ("momentum", "beta2")}
-_MAX_CLIENT_CONFIG_BYTES = 1 << 16
+_Start = tuple[RoundConfig, dict[str, Buffer], Task]
 
 
 def init_run(
@@ -72,10 +64,16 @@ def init_run(
     clip: float | None = None,
     aggregate: str | None = None,
     tolerate: float | None = None,
+    noise_multiplier: float | None = None,
+    planned_rounds: int | None = None,
+    tied: Sequence[str | Sequence[str]] | None = None,
     client_config: Mapping[str, Any] | None = None,
     shard_size: int | None = None,
     max_upload_bytes: int | None = None,
     outlier_factor: float | None = OUTLIER_FACTOR,
+    delta: float | None = None,
+    max_epsilon: float | None = None,
+    max_participations: int | None = None,
     storage_options: StorageOptions = None,
 ) -> RoundResult:
     """Starts a run and publishes round 1's client files. Returns round 0, the initial state.
@@ -90,109 +88,49 @@ def init_run(
     arguments = dict(locals())
     given = {name: value for name, value in arguments.items() if value is not None}
     given = {name: value for name, value in given.items() if value is not False}
-    for name, (allows, wanted) in _RANGES.items():
-        if name in given or name == "min_clients":
-            value = arguments[name]
-            if not (isinstance(value, numbers.Real) and allows(value)):
-                raise UsageError(f"{name} is {value!r}. Give {wanted}.")
-            given[name] = int(arguments[name]) if allows is _COUNT[0] else float(value)
     if (plan is None) == (model is None):
         raise UsageError("A run trains a model or runs a plan. Give one of --model and --plan.")
-    for_models = [field.name for field in dataclasses.fields(ModelSettings)]
-    for_plans = ["checkpoint", "phase", "clear_secure_sums", "wrap_integers"]
-    if model is None:
-        _refuse(given, for_models, "a plan, which fixes its own arithmetic")
-    else:
-        _refuse(given, for_plans, "a model run")
-
-    settings = Settings(
-        given["min_clients"],
-        clear_secure_sums=bool(clear_secure_sums),
-        wrap_integers=bool(wrap_integers),
-        shard_size=given.get("shard_size"),
-        max_upload_bytes=given.get("max_upload_bytes"),
-        outlier_factor=given.get("outlier_factor") or None,
-    )
+    settings = make_settings(given | {"min_clients": min_clients}, plan is None, Ledger())
     folder = run_folder(run, storage_options)
     folder.exists(paths.RUN)  # A wrong bucket should show before a large model is read.
     if plan is None:
-        own = _model_settings({name: given[name] for name in for_models if name in given})
-        if own.aggregate == "krum" and settings.min_clients > MAX_KRUM_CLIENTS:
-            raise UsageError(
-                f"Krum takes at most {MAX_KRUM_CLIENTS:,} uploads in a round. Lower --min-clients, "
-                "or use the median or the trimmed mean."
-            )
-        start = _start_model(model, dataclasses.replace(settings, model=own), storage_options)
+        config, files, task = _start_model(model, settings, tied is None, storage_options)
     else:
         opened = read_plan(plan, phase, storage_options)
-        start = _start_plan(opened, checkpoint, settings, storage_options)
-    config, files, server_step = start
-    created = commits.create_run(folder, config, files, library_versions(server_step))
+        config, files, task = _start_plan(opened, checkpoint, settings, storage_options)
+    check_privacy(config, given)
+    spent = None
+    if config.task.noise:
+        spent = Spending(spending.total_of(Ledger(), spending.next_event(task, files), config))
+        spending.require_usable_budget(spent.total, "The run", is_new=True)
+    versions = library_versions(task.server_step)
+    created = commits.create_run(folder, config, files, versions, spent=spent)
     return round_result(created, created.commit(0))
 
 
-def _model_settings(given: dict[str, Any]) -> ModelSettings:
-    """Returns the settings that were given, with the defaults of their optimizer."""
-    optimizer = str(given.pop("optimizer", "sgd")).lower()
-    if optimizer not in OPTIMIZERS:
-        raise UsageError(f"There is no optimizer {optimizer}. Give one of {', '.join(OPTIMIZERS)}.")
-    _refuse(given, _UNUSED_BY.get(optimizer, ["momentum"]), f"the optimizer {optimizer}")
-    rule = given["aggregate"] = str(given.get("aggregate", "mean")).lower().replace("_", "-")
-    if rule not in AGGREGATES:
-        raise UsageError(f"There is no aggregate {rule}. Give one of {', '.join(AGGREGATES)}.")
-    if rule == "mean":
-        _refuse(given, ["tolerate"], "the mean, which tolerates no liar")
-    given.setdefault("learning_rate", 1.0 if optimizer == "sgd" else 0.01)
-    given.setdefault("beta1", 0.0 if optimizer == "adagrad" else 0.9)
-    buffers = given.get("buffers", BUFFERS)
-    given["buffers"] = (buffers,) if isinstance(buffers, str) else tuple(map(str, buffers))
-    given["unweighted"] = bool(given.get("unweighted"))
-    given["client_config"] = _plain_config(given.get("client_config", {}))
-    return ModelSettings(optimizer, **given)
-
-
-def _plain_config(config: Any) -> dict[str, Any]:
-    try:
-        text = json.dumps({**config}, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"client_config cannot be stored: {error}. Give a mapping of plain numbers, text, "
-            "booleans and lists."
-        ) from None
-    if len(text) > _MAX_CLIENT_CONFIG_BYTES:
-        raise UsageError("client_config is over 64 kB as JSON. Give clients a file of their own.")
-    for name in {"round", "client", "seed"} & config.keys():
-        raise UsageError(f"client_config has {name!r}, which fedbeam fills in. Use another name.")
-    return json.loads(text)
-
-
-def _start_model(source: Any, settings: Settings, options: StorageOptions) -> _Start:
-    assert settings.model is not None
+def _start_model(
+    source: Any, settings: Settings, finds_ties: bool, options: StorageOptions
+) -> _Start:
     model, tensors = read_model(source, options)
-    optimizer, description = make_optimizer(model, settings.model), records.dump(model)
-    for pattern in () if settings.model.buffers == BUFFERS else settings.model.buffers:
-        if not fnmatch.filter(model.tensors, pattern):
-            raise UsageError(
-                f"--buffers {pattern} matches none of the model's tensors, such as "
-                f"{next(iter(model.tensors))}. Write a pattern such as '*running_mean'."
-            )
+    own = settings.model
+    assert own is not None
+    own = dataclasses.replace(own, tied=find_ties(model, tensors)) if finds_ties else own
+    check_names(model, own)
+    optimizer, description = make_optimizer(model, own), records.dump(model)
     savepoint = optimizer.start(tensors)
     del tensors
     files = state_files(optimizer.prepare(savepoint, Seed.draw()))
-    for_clients = ClientConfig(records.new_id(), settings.model.client_config, model.structure)
+    for_clients = ClientConfig(records.new_id(), own.client_config, model.structure)
     files |= {paths.PLAN: description, paths.CLIENT_PLAN: records.dump(for_clients)}
-    task = TaskInfo(records.sha256(description), "fast", len(model.tensors), model.size, False)
-    return RoundConfig(task, settings), files, optimizer
+    noise, settings = bool(own.noise_multiplier), dataclasses.replace(settings, model=own)
+    info = TaskInfo(records.sha256(description), "fast", len(model.tensors), model.size, noise)
+    return RoundConfig(info, settings), files, model_task(model, settings)
 
 
 def _start_plan(
     plan: Plan, checkpoint: Source | None, settings: Settings, options: StorageOptions
 ) -> _Start:
-    from fedbeam.engine.plans.check import check_plan  # It imports TensorFlow.
-
-    report = check_plan(plan)
-    if not settings.clear_secure_sums:
-        find_masked(plan.aggregation)
+    report = check_runnable(plan, settings)
     if checkpoint is None and plan.state:
         raise UsageError(
             f"{plan.name} has server state, such as {next(iter(plan.state))}. "
@@ -201,12 +139,30 @@ def _start_plan(
     given = b"" if checkpoint is None else checkpoint
     files = _prepare(plan, *read_source(given, "checkpoint", options))
     files |= {paths.PLAN: plan.data, paths.CLIENT_PLAN: plan.client_plan}
+    config = plan_config(plan, report, settings, files)
+    return config, files, plan_task(plan, config.settings)
+
+
+def check_runnable(plan: Plan, settings: Settings) -> "PlanReport":
+    """Returns a description of a plan that can run under these settings, or raises PlanError."""
+    from fedbeam.engine.plans.check import check_plan  # It imports TensorFlow.
+
+    report = check_plan(plan)
+    if not settings.clear_secure_sums:
+        find_masked(plan.aggregation)
+    return report
+
+
+def plan_config(
+    plan: Plan, report: "PlanReport", settings: Settings, state: Mapping[str, Buffer]
+) -> RoundConfig:
+    """Returns the config of a plan's rounds from this state on."""
     tensors, size = len(report.update_tensors), report.update_bytes
-    noise, secure = plan.adds_noise(files.get(paths.INTERMEDIATE, b"")), bool(report.secure_sums)
+    noise, secure = plan.adds_noise(state.get(paths.INTERMEDIATE, b"")), bool(report.secure_sums)
     task = TaskInfo(
         records.sha256(plan.data), report.path, tensors, size, noise, secure, plan.is_analytics
     )
-    return RoundConfig(task, dataclasses.replace(settings, phase=plan.phase)), files, plan
+    return RoundConfig(task, dataclasses.replace(settings, phase=plan.phase))
 
 
 def import_savepoint(run: Run, savepoint: bytes) -> RoundInputs:
@@ -229,9 +185,3 @@ def _prepare(plan: Plan, savepoint: bytes, name: str) -> dict[str, Buffer]:
     from fedbeam.engine.plans.check import check_savepoint
 
     return state_files(plan.prepare(check_savepoint(plan, savepoint, name), Seed.draw()))
-
-
-def _refuse(given: Mapping[str, Any], names: Sequence[str], what: str) -> None:
-    for name in names:
-        if name in given:
-            raise UsageError(f"--{name.replace('_', '-')} does not go with {what}. Leave it out.")

@@ -24,12 +24,12 @@ from fedbeam.errors import (
     NotReadyError,
     SumOverflowError,
 )
-from fedbeam.runs import commits, lineage, paths, records
+from fedbeam.runs import commits, lineage, participations, paths, records
 from fedbeam.runs.attempts import Attempt, FoldedRound, Partial, Shard, ShardUploads
 from fedbeam.runs.history import encode_metrics
 from fedbeam.runs.records import Commit, RoundRecord, StoredFile, Verdicts
 from fedbeam.runs.uploads import client_name, clients_in, require_true_name
-from fedbeam.steps import overflow
+from fedbeam.steps import overflow, spending
 from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
 
 
@@ -73,6 +73,9 @@ def _fold(
 ) -> Partial:
     attempt, listing, is_replay = shard.attempt, shard.read_listing(), bool(shard.committed)
     task, seed = _task(attempt), attempt.derive_seed(f"shard {shard.position}")
+    if listing.exhausted:
+        reason = participations.explain_exhausted(attempt.config.settings.max_participations)
+        reasons.update(dict.fromkeys(listing.exhausted, reason))
     files = {path: size for path, size in listing.uploads.items() if path not in reasons}
     counted = earlier.accepted(listing) if earlier and not is_replay else {}
     lengths = dict(zip(listing.uploads, earlier.sizes, strict=True) if earlier else listing.uploads)
@@ -178,6 +181,8 @@ def commit(attempt: Attempt, partials: Sequence[Partial]) -> Commit:
         winner = commits.finish_publishing(run, attempt.round)
     if winner.attempt != attempt.id:
         attempt.discard()
+    if winner.spent and winner.spent.participations:
+        participations.delete_old(run, attempt.round)
     return winner
 
 
@@ -199,7 +204,9 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
     run.folder.write(record_file.path, record)
     if attempt.source != paths.uploads(attempt.round):
         lineage.note_source(run, attempt.round, attempt.source)
-    server_step = _task(attempt).server_step
+    server_step, spent = _task(attempt).server_step, None
+    if attempt.config.task.noise:
+        spent = spending.spend(attempt, _task(attempt), outputs.files, FoldedRound.of(partials))
     return commits.new_commit(
         attempt.round,
         attempt.config,
@@ -217,11 +224,13 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
             accepted=sum(partial.clients for partial in partials),
             rejected=sum(map(clients_in, rejected)),
             left_out=len(outputs.left_out),
-            bytes_read=sum(partial.bytes_read for partial in partials),
+            # The size of an upload can tell of its content, and no noise hides it.
+            bytes_read=0 if spent else sum(partial.bytes_read for partial in partials),
         ),
         seconds=round(time.time() - attempt.started, 3),
         moved=outputs.moved,
         replayable=server_step.replayable,
+        spent=spent,
     )
 
 

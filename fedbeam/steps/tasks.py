@@ -19,16 +19,19 @@ from fedbeam.engine.aggregators.mean import MeanAggregator
 from fedbeam.engine.aggregators.robust import RobustAggregator
 from fedbeam.engine.aggregators.sums import SumAggregator
 from fedbeam.engine.models.model import Model, SentModel
+from fedbeam.engine.models.noise import NoisyOptimizer
 from fedbeam.engine.models.optimizer import Optimizer
 from fedbeam.engine.models.slices import SLICE_BYTES
 from fedbeam.engine.models.validation import EXAMPLES, ModelDeltas, ModelValidator, upload_limit
 from fedbeam.engine.plans import Plan, V1Plan, open_plan
 from fedbeam.engine.plans.base import read_state
 from fedbeam.engine.plans.deltas import PlanDeltas, find_clips
+from fedbeam.engine.plans.privacy import read_event, release_event
 from fedbeam.engine.server_step import ServerStep, State
 from fedbeam.engine.sizes import DeltaReader, SizeRule, count_rule, delta_rule
 from fedbeam.engine.validation import PlanValidator, Validator
 from fedbeam.errors import MissingFileError, RunError, UsageError
+from fedbeam.privacy.accounting import Event
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import ModelSettings, RoundConfig, Settings
 from fedbeam.runs.records import Files
@@ -54,6 +57,8 @@ class Task:
     """For the sizes that the validator measures."""
     compares_uploads: bool
     """Whether an upload may be rejected for how it compares with others."""
+    event: Callable[[Callable[[str], Buffer]], Event]
+    """Returns what a round with noise spends, given what reads the files that it starts from."""
     passes: Sequence[Pass] = ()
     """The aggregator's work between the fold and the merge."""
     masking: masked.Masking | None = None
@@ -78,7 +83,7 @@ def load_task(run: Run, config: RoundConfig, round: int, inputs: Files | None) -
     with _lock:
         if key not in _tasks:
             if isinstance(task, Model):
-                _tasks[key] = _model_task(task, config.settings, round, read)
+                _tasks[key] = model_task(task, config.settings, round, read)
             else:
                 reader = None if inputs is None else read
                 read_keys = functools.partial(read_cohort_keys, run, round)
@@ -111,15 +116,22 @@ def load_server_step(run: Run, config: RoundConfig | None = None) -> ServerStep:
 
 def make_optimizer(model: Model, settings: ModelSettings) -> Optimizer:
     numbers = (settings.learning_rate, settings.momentum, settings.beta1, settings.beta2)
-    return Optimizer(model, settings.optimizer, *numbers, settings.tau, settings.buffers)
+    arguments = (model, settings.optimizer, *numbers, settings.tau, settings.buffers)
+    if settings.noise_multiplier and settings.clip:
+        return NoisyOptimizer(*arguments, settings.noise_multiplier * settings.clip, settings.tied)
+    return Optimizer(*arguments)
 
 
-def _model_task(model: Model, settings: Settings, round: int, read: Callable[[str], bytes]) -> Task:
+def model_task(
+    model: Model, settings: Settings, round: int = 0, read: Callable[[str], bytes] = lambda _: b""
+) -> Task:
+    """Returns the parts for a model's round. `read` gives one of its inputs."""
     own, sent = settings.model, SentModel(model, lambda: read(paths.CLIENT_INIT))
     assert own is not None
     limit, weighted = settings.max_upload_bytes or upload_limit(model), own.is_weighted
-    rules = [count_rule(0, f"its {EXAMPLES}")]
-    if settings.outlier_factor:
+    compares = not own.noise_multiplier  # The guarantee needs each client to be judged alone.
+    rules = [count_rule(0, f"its {EXAMPLES}")] if compares else []
+    if settings.outlier_factor and compares:
         norm = functools.cache(lambda: math.sqrt(sum(map(sum_of_squares, sent.vectors()))))
         rules.append(delta_rule(1, settings.outlier_factor, norm))
     aggregator: Aggregator = MeanAggregator(sent, weighted, own.clip, settings.min_clients)
@@ -134,7 +146,8 @@ def _model_task(model: Model, settings: Settings, round: int, read: Callable[[st
         server_step=make_optimizer(model, own),
         delta_reader=lambda: ModelDeltas(sent),
         size_rules=rules,
-        compares_uploads=True,
+        compares_uploads=compares,
+        event=lambda _read: Event.gaussian(own.noise_multiplier or 0),
         passes=passes,
     )
 
@@ -183,6 +196,9 @@ def plan_task(
         delta_reader=functools.partial(PlanDeltas, aggregation, try_alone),
         size_rules=rules,
         compares_uploads=compares,
+        event=lambda read: read_event(
+            plan, read_state(read(paths.SAVEPOINT)), bool(settings.max_participations)
+        ),
     )
     if not inputs:
         return task
@@ -219,6 +235,7 @@ def _query_task(plan: Plan, settings: Settings, read: Callable[[str], bytes] | N
         delta_reader=no_deltas,
         size_rules=(),
         compares_uploads=not query.has_noise,
+        event=lambda read: release_event(plan.query(read(paths.INTERMEDIATE))),
         passes=aggregator.passes,
     )
 

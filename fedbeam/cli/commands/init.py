@@ -50,6 +50,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_model_arguments(parser.add_argument_group("for a model"))
     _add_plan_arguments(parser.add_argument_group("for a plan"))
+    _add_privacy_arguments(parser.add_argument_group("for differential privacy"))
+
+
+def _add_privacy_arguments(group: Any) -> None:
+    for flag, (kind, name, meaning) in {
+        "--noise-multiplier": (float, "Z", "for a model: add noise of Z times --clip to the sum"),
+        "--planned-rounds": (shared.positive, "T", "pick Z so that T rounds spend the budget"),
+        "--max-epsilon": (float, "E", "the budget: a round that would pass it does not run"),
+        "--delta": (float, "D", "the delta at which epsilon is stated (default: 1e-6)"),
+        "--max-participations": (shared.positive, "K", "the most rounds that a client may be in"),
+    }.items():
+        group.add_argument(flag, type=kind, metavar=name, help=meaning)
+    group.add_argument(
+        "--tied",
+        nargs="*",
+        action="extend",
+        metavar="A,B",
+        help="tensors that are one, and so get one noise (default: found in the model)",
+    )
 
 
 def _add_model_arguments(group: Any) -> None:

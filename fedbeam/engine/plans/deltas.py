@@ -20,7 +20,7 @@ _EXAMPLE_COUNT = re.compile(r"(^|/)num_(examples|batches)(/[0-9]+)?$")
 # The names that TensorFlow Privacy's queries, and so TFF's aggregators, give their parts.
 _DP_STATE = "query_state"
 _CLIP = re.compile(rf"{_DP_STATE}/(.*/)?(l2_norm_clip|clip_value)$")
-_QUANTILE = "quantile_estimator_state"
+QUANTILE = "quantile_estimator_state"
 
 
 def find_meaning(
@@ -88,9 +88,9 @@ def find_clips(aggregation: Aggregation, state: Tensors) -> dict[tuple[str, ...]
         name: float(state[name]) for name in state if _CLIP.search(name) and not state[name].ndim
     }
     groups = {
-        aggregation.meaning.deltas[0].tensors: [c for n, c in clips.items() if _QUANTILE not in n],
-        tuple(n for n in aggregation.inputs if _QUANTILE in n): [
-            clip for name, clip in clips.items() if _QUANTILE in name
+        aggregation.meaning.deltas[0].tensors: [c for n, c in clips.items() if QUANTILE not in n],
+        tuple(n for n in aggregation.inputs if QUANTILE in n): [
+            clip for name, clip in clips.items() if QUANTILE in name
         ],
     }
     # Where each layer has its own norm, the whole is held to all of them together.
