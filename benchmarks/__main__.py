@@ -19,8 +19,11 @@ SUITES = {
     "history": ("scaling", TFF),
     "huge": ("scaling", TFF),
     "commands": ("commands", TFF),
-    "emulator": ("commands", TFF),
+    "buckets": ("buckets", CURRENT, PEERS),
     "model_rounds": ("models", MODELS),
+    "model_updates": ("models", CURRENT, PEERS),
+    "robust_rounds": ("models", MODELS),
+    "cold_start": ("models", CURRENT),
     "model_simulation": ("models", MODELS),
     "model_memory": ("models", MODELS),
 }

@@ -1,14 +1,11 @@
-"""The other commands, whole, on a small and a large model; and a round on the GCS emulator."""
+"""The other commands, whole, on a small and a large model."""
 
 import pathlib
 from collections.abc import Iterator
 
 import numpy as np
 
-import fedbeam
 from benchmarks.timing import Row, command, duration, seconds
-from benchmarks.workloads import Workload
-from tests.support import cloud
 from tests.support.commands import FEDBEAM
 from tests.support.pages import ROOT
 
@@ -34,27 +31,6 @@ def commands(scratch: pathlib.Path) -> Iterator[Row]:
             f"`{name}`, 10 K and 1 M parameters",
             f"{duration(small[name])}; {duration(large[name])}",
         )
-
-
-def emulator(scratch: pathlib.Path) -> Iterator[Row]:
-    for model, label, count in [("small", "10 K", 2000), ("medium", "1 M", 200)]:
-        workload = Workload(model, "v2")
-        files = workload.write_uploads(scratch / model, count)
-        local = workload.time_round(files)
-        with cloud.fake_gcs() as store:
-            times = []
-            uploads = store.folder("uploads")
-            uploads.write_all(
-                {f"{n}": pathlib.Path(path).read_bytes() for n, path in enumerate(files)}
-            )
-            for repeat in range(3):
-                run = store.folder(f"run-{repeat}")
-                workload.start(run, rounds=0)
-                times.append(
-                    seconds(lambda run=run, uploads=uploads: fedbeam.run_round(run, 1, uploads))
-                )
-        figure = f"{duration(min(times))}; {duration(local)} on local disk"
-        yield Row(f"GCS emulator on the same cores, {count:,} updates of {label}", figure)
 
 
 def _time_commands(folder: pathlib.Path, widths: tuple[int, ...]) -> dict[str, float]:

@@ -1,9 +1,11 @@
 """Model runs beside Flower: a whole round, a simulation, and peak memory."""
 
+import json
 import os
 import pathlib
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +14,19 @@ import safetensors.numpy
 
 import fedbeam
 from benchmarks import flower, light_clients
-from benchmarks.timing import REPEATS, Row, peak_memory, repeat, seconds, speedup
+from benchmarks.timing import (
+    PEERS_PYTHON,
+    REPEATS,
+    Row,
+    best,
+    command,
+    duration,
+    peak_memory,
+    repeat,
+    seconds,
+    speedup,
+)
+from tests.support.commands import FEDBEAM
 
 TOLERATE = 0.2
 REAL_MODEL = "distilbert/distilgpt2"
@@ -23,23 +37,56 @@ def model_rounds(scratch: pathlib.Path) -> Iterator[Row]:
     yield round_beside_flower(scratch, "mean", 400, wanted=2)
 
 
+def robust_rounds(scratch: pathlib.Path) -> Iterator[Row]:
+    """The same for each robust rule, and its peak memory. Past 400, the uploads are links."""
+    for rule, wanted in {"median": 5, "trimmed-mean": 5, "krum": 3}.items():
+        yield round_beside_flower(scratch, rule, 400, wanted, repeats=2)
+    model, files = _random_uploads(scratch / "uploads", 400)
+    files = repeat(files, 4000)
+    for rule in ("median", "krum"):  # The trimmed mean is the median's own code.
+        for count in (400, 4000):
+            peak = peak_memory(run := _start(scratch / "run", model, files[:count], aggregate=rule))
+            taken = duration(fedbeam.status(run).rounds[-1].commit.seconds)
+            shutil.rmtree(run)
+            figure = f"{peak / 1e6:,.0f} MB, in {taken}"
+            yield Row(
+                f"Peak memory, {rule} of {count:,} uploads of 1 M", figure, "1 GB", peak < 1e9
+            )
+
+
+def model_updates(scratch: pathlib.Path) -> Iterator[Row]:
+    """The time for each added upload: the slope between a smaller and a larger round."""
+    model, files = _random_uploads(scratch / "uploads", 250)
+    counts, files, ours = (250, 2500), repeat(files, 2500), []
+    for count in counts:
+        runs = [_start(scratch / f"{count}-{n}", model, files[:count]) for n in range(REPEATS + 1)]
+        ours.append(min(seconds(lambda run=run, n=count: _run_round(run, n)) for run in runs))
+    np.savez(scratch / "update.npz", **model)
+    peer = command(PEERS_PYTHON, "-m", "benchmarks.peers", "flare-weighing", scratch, *counts)
+    slopes = (np.polyfit(counts, times, 1)[0] for times in (ours, json.loads(peer)))
+    yield speedup("Each added upload of a model of 1 M", *slopes, "FLARE", 2)
+
+
+def cold_start(scratch: pathlib.Path) -> Iterator[Row]:
+    """A small round as a scheduler runs it, in a new process."""
+    model, files = _random_uploads(scratch / "uploads", 20, shape=(20, 25))
+    runs = [_start(scratch / f"{n}", model, files) for n in range(5)]
+    ours = min(seconds(lambda run=run: command(FEDBEAM, "round", run)) for run in runs)
+    bare = best(lambda: command(sys.executable, "-c", "import apache_beam"), len(runs))
+    figure = (
+        f"{ours / bare:.2f} times `import apache_beam` ({duration(ours)} against {duration(bare)})"
+    )
+    yield Row("A cold `fedbeam round` of a small model", figure, "1.3", ours < 1.3 * bare)
+
+
 def round_beside_flower(
     scratch: pathlib.Path, rule: str, count: int, wanted: float, repeats: int = REPEATS
 ) -> Row:
     """Returns the row for one of `--aggregate`'s rules, on updates of 1 M in 20 tensors."""
-    random, folder = np.random.default_rng(0), scratch / rule
-    model = {f"layer{n}": random.standard_normal((200, 250), "f4") for n in range(20)}
-    results = [
-        ([t + random.random(t.shape, "f4") / 100 for t in model.values()], 10 + client % 50)
-        for client in range(count)
-    ]
-    files = [
-        _save(folder / f"{client}.safetensors", dict(zip(model, arrays, strict=True)), examples)
-        for client, (arrays, examples) in enumerate(results)
-    ]
-    os.sync()
-    robust = {} if rule == "mean" else {"aggregate": rule}
-    runs = [_start(folder / f"run-{n}", model, files, **robust) for n in range(1 + repeats)]
+    model, files = _random_uploads(folder := scratch / rule, count)
+    loaded = map(safetensors.numpy.load_file, files)
+    results = [(list(each.values()), _examples(client)) for client, each in enumerate(loaded)]
+    runs = [_start(folder / f"run-{n}", model, files, aggregate=rule) for n in range(1 + repeats)]
     _, *ours = (seconds(lambda run=run: _run_round(run, count)) for run in runs)
     theirs = flower.time_aggregation(rule, results, TOLERATE, repeats)
     shutil.rmtree(folder)
@@ -86,6 +133,24 @@ def model_memory(scratch: pathlib.Path) -> Iterator[Row]:
         shutil.rmtree(run)
         measure = f"Peak memory, {count} uploads of DistilGPT2 ({size / 1e6:.0f} MB)"
         yield Row(measure, f"{peak / 1e6:,.0f} MB", f"{limit / 1e6:,.0f} MB", peak < limit)
+
+
+def _random_uploads(
+    folder: pathlib.Path, count: int, shape: tuple[int, int] = (200, 250)
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Returns a model of 20 tensors, and its uploads."""
+    random = np.random.default_rng(0)
+    model = {f"layer{n}": random.standard_normal(shape, "f4") for n in range(20)}
+    files = []
+    for client in range(count):
+        trained = {name: t + random.random(shape, "f4") / 100 for name, t in model.items()}
+        files.append(_save(folder / f"{client}.safetensors", trained, _examples(client)))
+    os.sync()
+    return model, files
+
+
+def _examples(client: int) -> int:
+    return 10 + client % 50
 
 
 def _save(path: pathlib.Path, tensors: dict[str, np.ndarray], examples: int) -> str:

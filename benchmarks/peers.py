@@ -2,8 +2,12 @@
 
 python -m benchmarks.peers PEER FOLDER COUNT ... prints the seconds for each count of updates.
 FOLDER holds update.npz. Each peer reads its own format from files that are made here.
+
+python -m benchmarks.peers bucket URL OPTIONS prints the seconds for the uploads in a folder.
 """
 
+import concurrent.futures
+import functools
 import json
 import os
 import pathlib
@@ -12,7 +16,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.timing import DISTINCT_BYTES, best_threads, repeat
+from benchmarks.timing import DISTINCT_BYTES, best, best_threads, repeat
 
 
 def flower(tensors):
@@ -31,13 +35,13 @@ def flower(tensors):
     return write, lambda files: aggregate_inplace(list(map(load, files)))
 
 
-def flare(tensors):
+def flare(tensors, weighs=False):
     from nvflare.app_common.aggregators.weighted_aggregation_helper import WeightedAggregationHelper
     from safetensors.numpy import load_file, save
 
     def add(files):
-        # Our updates come already weighted, so FLARE is spared the multiplication too.
-        helper = WeightedAggregationHelper(weigh_by_local_iter=False)
+        # A plan's updates come already weighted, so there FLARE is spared the multiplication too.
+        helper = WeightedAggregationHelper(weigh_by_local_iter=weighs)
         for path in files:
             helper.add(load_file(path), 10.0, path, 0)
         return helper.get_result()
@@ -59,9 +63,32 @@ def floor(tensors):
     return lambda update: b"".join(tensor.tobytes() for tensor in update.values()), add
 
 
+def bucket(url, options):
+    """Threads list and download with fsspec, and feed one helper of FLARE's."""
+    import fsspec
+    from nvflare.app_common.aggregators.weighted_aggregation_helper import WeightedAggregationHelper
+    from safetensors.numpy import load
+
+    fs, folder = fsspec.url_to_fs(url, use_listings_cache=False, **json.loads(options))
+
+    def add(threads):
+        helper = WeightedAggregationHelper()
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            list(
+                pool.map(
+                    lambda path: helper.add(load(fs.cat_file(path)), 10.0, path, 0), fs.find(folder)
+                )
+            )
+        return helper.get_result()
+
+    print(min(best(lambda threads=threads: add(threads), 2) for threads in (4, 16)))
+
+
 def main(peer, folder, *counts):
     tensors = dict(np.load(f"{folder}/update.npz"))
-    write, add = {"flower": flower, "flare": flare, "floor": floor}[peer](tensors)
+    weighing = functools.partial(flare, weighs=True)
+    peers = {"flower": flower, "flare": flare, "flare-weighing": weighing, "floor": floor}
+    write, add = peers[peer](tensors)
     (own := pathlib.Path(folder, peer)).mkdir()
     most, size = max(map(int, counts)), sum(tensor.nbytes for tensor in tensors.values())
     files = [str(own / str(client)) for client in range(min(most, DISTINCT_BYTES // size))]
@@ -75,4 +102,4 @@ def main(peer, folder, *counts):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    bucket(*sys.argv[2:]) if sys.argv[1] == "bucket" else main(*sys.argv[1:])

@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.chart import draw_chart
 from benchmarks.graph_loop import graph_loop
 from benchmarks.timing import (
+    PEERS_PYTHON,
     REPEATS,
     Row,
     best,
@@ -23,7 +24,6 @@ from benchmarks.timing import (
 from benchmarks.workloads import Workload
 from tests.support.commands import FEDBEAM
 
-PEERS_PYTHON = pathlib.Path(__file__).parents[1] / ".venv-peers" / "bin" / "python"
 PEERS = {"FLARE": "flare", "Flower": "flower", "floor": "floor"}
 # Each model with its label, two counts of updates, and how many times as fast we aim to be.
 MODELS = {

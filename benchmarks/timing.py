@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+PEERS_PYTHON = pathlib.Path(sys.prefix).with_name(".venv-peers") / "bin" / "python"
 REPEATS = 3
 DISTINCT_BYTES = 1 << 30
 
