@@ -1,6 +1,7 @@
 from .clients.device import run_device as run_device
 from .clients.join import join as join
 from .compiler import compile_plan as compile_plan
+from .compiler import compile_query as compile_query
 from .compiler.plan_parts import make_measurement as make_measurement
 from .compiler.plan_parts import make_metric as make_metric
 from .compiler.plan_parts import make_tensor_spec_from_tensor as make_tensor_spec_from_tensor
@@ -21,6 +22,7 @@ from .reporting.export import load_into_keras as load_into_keras
 from .reporting.export import load_savepoint as load_savepoint
 from .reporting.export import load_weights as load_weights
 from .reporting.report import report as report
+from .reporting.results import load_result as load_result
 from .reporting.status import status as status
 from .serving.serve import serve as serve
 from .steps.check import check as check

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedbeam.checkpoints import TensorSpec
@@ -16,9 +17,17 @@ from fedbeam.formats.columns import Column, concatenate
 from fedbeam.formats.fcv1 import STRING
 from fedbeam.formats.tables import MAX_ROWS, find_columns, too_many_rows
 
-_MAX_FOOTER_BYTES, _MAX_HEADER_FIELDS = 4 << 20, 1 << 19
+_MAX_FOOTER_BYTES, _MAX_THRIFT_VALUES, _MAX_DEPTH = 4 << 20, 1 << 20, 16
 _BATCH_ROWS = 1 << 16
 _TEXT_TYPES = ("string", "binary")
+
+# Thrift's types. A boolean takes a byte only in a list.
+_BOOLEANS, _INTEGERS, _BINARY, _LIST, _STRUCT = (1, 2), (4, 5, 6), 8, 9, 12
+_FIXED_BYTES = {1: 1, 2: 1, 3: 1, 7: 8}
+# Parquet's fields: from the footer to a column chunk, of that chunk, and of a page's header.
+_ROW_GROUPS, _COLUMNS, _METADATA = 4, 1, 3
+_VALUE_COUNT, _CHUNK_BYTES, _DATA_OFFSET, _DICTIONARY_OFFSET = 5, 7, 9, 11
+_PLAIN_BYTES, _STORED_BYTES = 2, 3
 
 
 def read_parquet(
@@ -32,7 +41,7 @@ def read_parquet(
     data = bytes(content)
     with _as_damaged():
         if int.from_bytes(data[-8:-4], "little") > _MAX_FOOTER_BYTES and data.endswith(b"PAR1"):
-            raise TooLargeError("too large: the Parquet file has too many columns or row groups")
+            raise _too_many_parts()
         file = pq.ParquetFile(pa.BufferReader(data), thrift_container_size_limit=1 << 16)
         if file.metadata.num_rows > MAX_ROWS:
             raise too_many_rows()
@@ -58,12 +67,8 @@ def read_parquet(
 
 
 def _batches(file: pq.ParquetFile, data: bytes, names: list[str], limit: int) -> Iterator[Any]:
-    pages, metadata = _Pages(data), file.metadata
-    places = [n for n in range(metadata.num_columns) if file.schema.column(n).path in names]
-    chunks = (
-        metadata.row_group(g).column(n) for g in range(metadata.num_row_groups) for n in places
-    )
-    sizes = [size for chunk in chunks for size in pages.sizes(chunk)]
+    places = [n for n in range(len(file.schema)) if file.schema.column(n).path in names]
+    sizes = list(_page_sizes(data, places))
     too_large = TooLargeError(f"too large: its columns expand past {limit:,} bytes")
     if sum(sizes) > limit:
         raise too_large
@@ -80,8 +85,6 @@ def _batches(file: pq.ParquetFile, data: bytes, names: list[str], limit: int) ->
 
 def _expanded_bytes(array: pa.Array) -> int:
     if pa.types.is_dictionary(array.type) and _natural_dtype(array.type) == STRING:
-        import pyarrow.compute as pc
-
         return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
     return array.nbytes
 
@@ -112,51 +115,74 @@ def _cast(array: pa.Array, name: str, dtype: np.dtype) -> Column:
         raise DataError(f"the column {name} holds a number that is no {dtype}") from None
 
 
-class _Pages:
-    """Finds the sizes in a file's page headers, which are the ones that Arrow allocates."""
+def _page_sizes(data: bytes, places: list[int]) -> Iterator[int]:
+    """Yields the size of each page of some columns. Those are what Arrow allocates."""
+    # Not through pyarrow's `ColumnChunkMetaData`, which aborts the process on some footers.
+    thrift = _Thrift(data, len(data) - 8 - int.from_bytes(data[-8:-4], "little"))
+    for group in thrift.value(_STRUCT).get(_ROW_GROUPS, ()):
+        for chunk in (group[_COLUMNS][place][_METADATA] for place in places):
+            thrift.at = chunk[_DATA_OFFSET]
+            if 0 < chunk.get(_DICTIONARY_OFFSET, 0) < thrift.at:
+                thrift.at = chunk[_DICTIONARY_OFFSET]
+            end = thrift.at + chunk[_CHUNK_BYTES]
+            while chunk[_VALUE_COUNT] and thrift.at < end:
+                header = thrift.value(_STRUCT)
+                if min(header[_PLAIN_BYTES], header[_STORED_BYTES]) < 0:
+                    raise ValueError("a negative size")
+                thrift.at += header[_STORED_BYTES]
+                yield max(header[_PLAIN_BYTES], header[_STORED_BYTES])
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._at, self._fields_left = data, 0, _MAX_HEADER_FIELDS
 
-    def sizes(self, chunk: pq.ColumnChunkMetaData) -> Iterator[int]:
-        """Yields the uncompressed size of each page of one column chunk."""
-        start = chunk.data_page_offset
-        if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-            start = chunk.dictionary_page_offset
-        self._at, end = start, start + chunk.total_compressed_size
-        while self._at < end and chunk.num_values:
-            header = self._struct(0)
-            if start < 0 or min(header[2], header[3]) < 0:
-                raise ValueError("a negative size")
-            self._at += header[3]
-            yield max(header[2], header[3])
+class _Thrift:
+    """Reads Thrift's compact protocol. A struct is a dict by field, and text is skipped."""
 
-    def _struct(self, depth: int) -> dict[int, int]:
-        """Returns the integers of a struct in Thrift's compact protocol, by field."""
-        found: dict[int, int] = {}
+    def __init__(self, data: bytes, at: int) -> None:
+        self._data, self.at, self._values_left = data, at, _MAX_THRIFT_VALUES
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise _too_many_parts()
+        if self.at < 0 or depth > _MAX_DEPTH:
+            raise ValueError("a value out of reach")
+        if kind in _INTEGERS:
+            number = self._varint()
+            return number >> 1 ^ -(number & 1)
+        if kind == _LIST:
+            size, kind = divmod(self._byte(), 16)
+            return [
+                self.value(kind, depth + 1) for _ in range(size if size < 15 else self._varint())
+            ]
+        if kind == _STRUCT:
+            return self._struct(depth)
+        size = self._varint() if kind == _BINARY else _FIXED_BYTES[kind]
+        self.at += size
+        return None
+
+    def _struct(self, depth: int) -> dict[int, Any]:
+        found: dict[int, Any] = {}
         number = 0
-        while head := self._data[self._at]:
-            self._at, self._fields_left = self._at + 1, self._fields_left - 1
-            if self._fields_left < 0:
-                raise TooLargeError("too large: the Parquet file has too many pages")
-            number, kind = number + (head >> 4) if head >> 4 else self._signed(), head & 15
-            if kind in (4, 5, 6):
-                value = self._signed()
-                if found.setdefault(number, value) != value:
-                    raise ValueError("a repeated field")
-            elif kind == 8:
-                size, self._at = read_varint(self._data, self._at, len(self._data))
-                self._at += size
-            elif kind == 12 and depth < 4:
-                self._struct(depth + 1)
-            elif kind not in (1, 2):  # Those are true and false. A page's header has no other.
-                raise ValueError("an unknown field")
-        self._at += 1
+        while head := self._byte():
+            step, kind = divmod(head, 16)
+            following = number + step if step else self.value(_INTEGERS[0])
+            # Arrow would take the last of a repeated field, and its numbers wrap at 16 bits.
+            if not number < following < 1 << 15:
+                raise ValueError("a field out of order")
+            number = following
+            found[number] = None if kind in _BOOLEANS else self.value(kind, depth + 1)
         return found
 
-    def _signed(self) -> int:
-        value, self._at = read_varint(self._data, self._at, len(self._data))
-        return value >> 1 ^ -(value & 1)
+    def _byte(self) -> int:
+        self.at += 1
+        return self._data[self.at - 1]
+
+    def _varint(self) -> int:
+        number, self.at = read_varint(self._data, self.at, len(self._data))
+        return number
+
+
+def _too_many_parts() -> TooLargeError:
+    return TooLargeError("too large: the Parquet file has too many columns, row groups or pages")
 
 
 @contextlib.contextmanager
@@ -164,7 +190,7 @@ def _as_damaged() -> Iterator[None]:
     """Drops the library's words, which may quote a client's data."""
     try:
         yield
-    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, TypeError) as error:
         if type(error) in (DataError, TooLargeError):
             raise
         raise DataError("a Parquet file that is damaged, truncated or encrypted") from None

@@ -19,7 +19,7 @@ from fedbeam.errors import DataError
 from fedbeam.formats import fcv1
 from fedbeam.formats.tables import MAX_ROWS
 from fedbeam.formats.update import UploadReader, read_tensors
-from tests.support.analytics import as_parquet
+from tests.support.analytics import CASES, as_parquet
 
 SAMPLE = bytes.fromhex(
     "46437631 016111 0803 12030a0102 2208 0100000002000000"
@@ -152,6 +152,11 @@ def test_a_faulty_table_names_the_cause_and_quotes_no_cell(name):
         read(data)
 
     assert not any(cell in str(caught.value) for cell in ("caf", "007", "77"))
+
+
+def test_a_footer_that_would_abort_pyarrow_is_rejected():
+    with pytest.raises(DataError, match="damaged"):
+        UploadReader(columns={}).open((CASES.parent / "bad-histogram.parquet").read_bytes())
 
 
 @pytest.mark.parametrize("dictionary", [True, False])
