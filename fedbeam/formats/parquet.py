@@ -27,7 +27,7 @@ _FIXED_BYTES = {1: 1, 2: 1, 3: 1, 7: 8}
 # Parquet's fields: from the footer to a column chunk, of that chunk, and of a page's header.
 _ROW_GROUPS, _COLUMNS, _METADATA = 4, 1, 3
 _VALUE_COUNT, _CHUNK_BYTES, _DATA_OFFSET, _DICTIONARY_OFFSET = 5, 7, 9, 11
-_PLAIN_BYTES, _STORED_BYTES = 2, 3
+_PLAIN_BYTES, _STORED_BYTES, _DICTIONARY, _ENTRIES = 2, 3, 7, 1
 
 
 def read_parquet(
@@ -129,6 +129,8 @@ def _page_sizes(data: bytes, places: list[int]) -> Iterator[int]:
                 header = thrift.value(_STRUCT)
                 if min(header[_PLAIN_BYTES], header[_STORED_BYTES]) < 0:
                     raise ValueError("a negative size")
+                if header.get(_DICTIONARY, {}).get(_ENTRIES, 0) > header[_PLAIN_BYTES]:
+                    raise ValueError("a dictionary that its page cannot hold")
                 thrift.at += header[_STORED_BYTES]
                 yield max(header[_PLAIN_BYTES], header[_STORED_BYTES])
 
@@ -190,7 +192,9 @@ def _as_damaged() -> Iterator[None]:
     """Drops the library's words, which may quote a client's data."""
     try:
         yield
-    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, TypeError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # The file is in memory, so whatever fails, its bytes are the cause.
         if type(error) in (DataError, TooLargeError):
             raise
         raise DataError("a Parquet file that is damaged, truncated or encrypted") from None

@@ -14,13 +14,13 @@ from fedbeam.compression import Buffer
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.noise import Noise
-from fedbeam.engine.plans.base import read_state, refusals
+from fedbeam.engine.plans.base import refusals
 from fedbeam.engine.plans.v2 import V2Plan
 from fedbeam.engine.queries.query import PRIVATE_GROUP_BY, Query, read_query
 from fedbeam.engine.server_step import State, StepResult
 from fedbeam.errors import PlanError
 from fedbeam.formats import columns, fcv1
-from fedbeam.formats.update import open_upload
+from fedbeam.formats.update import open_upload, read_tensors
 from fedbeam.privacy.seeds import Seed
 
 
@@ -73,9 +73,11 @@ class QueryPlan(V2Plan):
     def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
         if self.has_result_graph:
             step = super().apply(state, aggregate, seed)
-            if self.has_prepare_graph or not self.state:
+            if self.has_prepare_graph:
                 return step
-            both = {**read_state(step.savepoint), **_pick(state.savepoint, self.state)}
+            # The savepoint is the next intermediate state, so it keeps what the graph left out.
+            old, new = (read_tensors(s) if s else {} for s in (state.savepoint, step.savepoint))
+            both = {**old, **new, **_pick(state.savepoint, self.state)}
             return dataclasses.replace(step, savepoint=checkpoints.encode(both))
         kept = _pick(state.savepoint, self.state)
         records = fcv1.Report.of(kept).records(kept)
