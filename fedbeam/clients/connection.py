@@ -17,6 +17,7 @@ from isal import igzip
 
 from fedbeam.clients import protocol
 from fedbeam.clients.addresses import File, is_loopback
+from fedbeam.clients.keys import own_key
 from fedbeam.compression import Buffer, gunzip
 from fedbeam.errors import (
     DataError,
@@ -27,6 +28,7 @@ from fedbeam.errors import (
     UsageError,
 )
 from fedbeam.protos import devices_pb2 as pb
+from fedbeam.storage import Location
 
 Kind = TypeVar("Kind", bound=Message)
 
@@ -71,14 +73,12 @@ class Connection:
         stop: threading.Event,
         on_warning: Callable[[str], None],
         insecure: bool = False,
+        api_key_file: Location | None = None,
     ) -> None:
-        self._api_key, self._insecure = api_key, insecure
+        self._key, self._insecure = own_key(api_key, api_key_file), insecure
         self._patience, self._stop, self._on_warning = patience, stop, on_warning
         self.may_have_acted = False
         """Whether the server may have acted on a failed try of the last call."""
-        self._key = {}
-        if api_key is not None:
-            self._key[protocol.API_KEY_HEADER] = protocol.check_api_key(api_key)
         self._verify = _checked_authority(cafile) if cafile else True
         self._session = requests.Session()
 
@@ -126,12 +126,13 @@ class Connection:
         body: Buffer | None = None,
     ) -> requests.Response:
         """Makes a plain call with a Bearer key, and returns a reply of one of those statuses."""
-        key = {} if self._api_key is None else {"Authorization": f"Bearer {self._api_key}"}
-        return self._request(method, url, {**(headers or {}), **key}, body, answers)
+        bearer = {"Authorization": f"Bearer {key}"} if (key := self._key()) else {}
+        return self._request(method, url, {**(headers or {}), **bearer}, body, answers)
 
     def _headers(self, to: pb.ForwardingInfo, content_type: str) -> dict[str, str]:
         body = {"Content-Type": content_type, "Content-Encoding": "gzip"}
-        return {**to.extra_request_headers, **self._key, **body}
+        own = {protocol.API_KEY_HEADER: key} if (key := self._key()) else {}
+        return {**to.extra_request_headers, **own, **body}
 
     def _request(
         self,

@@ -1,5 +1,6 @@
 """Where a model run's client gets the model and leaves its upload: a server, or a folder."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import random
@@ -39,6 +40,7 @@ Result = TypeVar("Result")
 _SUFFIX = ".safetensors"
 _CONFIG = paths.MODEL_FILES[paths.CLIENT_PLAN]
 _LOCAL_PAUSE, _REMOTE_PAUSE, _LONGEST_PAUSE = 0.05, 0.5, 5.0
+_STOP_POLL_SECONDS = 0.2
 _REMEDIES = {
     401: "Give the server's key with --api-key-file.",
     403: "Check --name and the key.",
@@ -85,8 +87,9 @@ class ServerExchange:
         self._url, self._name, self._connection, self._stop = url, name, connection, stop
 
     def next_offer(self, after: int) -> Offer | None:
-        reply = self._send("GET", f"{protocol.MODEL}?after={after}", (200, 204))
-        if reply.status_code == 204:
+        path = f"{protocol.MODEL}?after={after}"
+        reply = _unless_stopped(lambda: self._send("GET", path, (200, 204)), self._stop)
+        if reply is None or reply.status_code == 204:
             self._stop.wait(_jitter.uniform(0, 1))  # A crowded server answers at once.
             return None
         number = reply.headers.get(protocol.ROUND_HEADER, "")
@@ -237,6 +240,23 @@ def read_rejection(run: Run, round: int, client: str) -> str | None:
     with contextlib.suppress(StorageError, RunError):
         if run.is_committed(round) and (commit := run.commit(round)).counts.rejected:
             return run.record(commit).rejected.get(client)
+    return None
+
+
+def _unless_stopped(call: Callable[[], Result], stop: threading.Event) -> Result | None:
+    """Returns the result of a call that may wait long, or `None` as soon as `stop` is set."""
+    future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()  # A pool's would hold up the exit.
+    while not stop.is_set():
+        if concurrent.futures.wait([future], _STOP_POLL_SECONDS).done:
+            return future.result()
     return None
 
 

@@ -11,7 +11,6 @@ from fedbeam.clients.addresses import File, base_url
 from fedbeam.clients.connection import Connection, check_secure
 from fedbeam.clients.exchanges import Exchange, FolderExchange, Offer, ServerExchange
 from fedbeam.clients.functions import Train, make_upload
-from fedbeam.clients.keys import read_api_key
 from fedbeam.errors import (
     DataError,
     RoundClosedError,
@@ -59,7 +58,7 @@ def join(
             Its own errors pass through.
         name: This client's name, which no other client of the run may have.
         rounds: How many more rounds to take part in. By default there is no end.
-        api_key, api_key_file: The server's key, or a file that holds it.
+        api_key, api_key_file: The server's key, or a file that holds it and may change.
         cafile: A PEM certificate authority to trust.
         insecure: Allows plain HTTP to another machine, though the network then sees everything.
         patience: For how many seconds to ask again after a failure that may pass.
@@ -87,8 +86,9 @@ def join(
     with contextlib.ExitStack() as stack:
         if isinstance(server, str) and server.strip().lower().startswith(("http://", "https://")):
             url = _checked_url(server, insecure)
-            key = api_key if api_key_file is None else read_api_key(api_key_file)
-            connection = Connection(key, cafile, patience, stop, on_warning, insecure)
+            connection = Connection(
+                api_key, cafile, patience, stop, on_warning, insecure, api_key_file
+            )
             stack.callback(connection.close)
             exchange = ServerExchange(url, name, connection, stop)
         else:

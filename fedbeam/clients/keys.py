@@ -1,8 +1,9 @@
 """API keys, and the file that holds them."""
 
+import contextlib
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fedbeam.clients.protocol import check_api_key
 from fedbeam.errors import StorageError, UsageError
@@ -106,6 +107,21 @@ def read_api_key(file: Location) -> str:
     if others:
         raise UsageError(f"{file} holds several keys. Give a client a file with only its own.")
     return first
+
+
+def own_key(key: str | None, file: Location | None) -> Callable[[], str | None]:
+    """Returns what gives a client's key. With a file, that follows it, and so needs no restart."""
+    if key is not None and file is not None:
+        raise UsageError("api_key and api_key_file are both given. Give one of them.")
+    key = read_api_key(file) if file is not None else key if key is None else check_api_key(key)
+
+    def current() -> str | None:
+        nonlocal key
+        with contextlib.suppress(UsageError, StorageError):  # It may be half written.
+            key = key if file is None else read_api_key(file)
+        return key
+
+    return current
 
 
 def _digest(key: str) -> str:

@@ -14,7 +14,7 @@ from fedbeam.serving.connections import Connection
 
 Kind = TypeVar("Kind", bound=Message)
 
-_PIECE_BYTES = 64 << 10
+_PIECE_BYTES = 256 << 10
 _GZIP_HEADER_BYTES = 10
 
 

@@ -1,6 +1,7 @@
 """A model run's two HTTP calls, made as a client with no fedbeam would."""
 
 import concurrent.futures
+import contextlib
 import gzip
 import json
 import os
@@ -17,7 +18,7 @@ import fedbeam
 from fedbeam.errors import UsageError
 from fedbeam.serving.protocols import model as model_protocol
 from tests.serving.servers import put, serving, stored, weights_of
-from tests.serving.wire import request
+from tests.serving.wire import Device, connect, request
 from tests.support.model_runs import ModelRun, floats, saved
 from tests.support.pages import ROOT
 from tests.support.plans import sum_run
@@ -74,6 +75,21 @@ def test_of_racing_uploads_each_client_has_one_and_the_round_its_goal(run):
     taken = [each for each, status in zip(tries, replies, strict=True) if status == 201]
     assert (len(dict(taken)), len(taken), set(replies)) == (5, 5, {201, 409})
     assert run.weights["w"][0] == pytest.approx(np.mean([value for _, value in taken]))
+
+
+def test_uploads_that_hang_hold_up_no_other(tmp_path):
+    run = ModelRun(tmp_path, {"w": np.zeros(100_000, np.float32)})
+    upload = saved({"w": np.ones(100_000, np.float32)}, num_examples=1)
+    with serving(run.folder, goal=1) as server, contextlib.ExitStack() as stack:
+        for number in range(20):
+            hanging = stack.enter_context(contextlib.closing(connect(server.url)))
+            length = {"Content-Length": str(len(upload))}
+            hanging.request("PUT", f"/v1/rounds/1/uploads/{number}", upload[:100], length)
+
+        assert put(server, "a", upload).status == 201
+        assert server.next_round().accepted == 1
+        hanging.send(upload[100:])
+        assert hanging.getresponse().status == 409
 
 
 def test_a_bad_upload_gets_the_rounds_own_reason_and_leaves_no_trace(run):
@@ -136,6 +152,11 @@ def test_the_example_client_needs_only_safetensors_and_requests(run):
 
     assert run.weights["w"].tolist() == [0.75, 0.75]
     assert "import fedbeam" not in example.read_text()
+
+
+def test_a_plans_device_is_told_what_a_model_run_takes(run):
+    with serving(run.folder, goal=1) as server:
+        assert b"--train" in Device(server.url).check_in().body
 
 
 def test_only_a_plan_needs_a_population(tmp_path):

@@ -5,9 +5,11 @@ gets the first answer after a restart too, and from any server of the run.
 """
 
 import asyncio
+import contextlib
 import hashlib
 import re
 import time
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 
@@ -26,6 +28,7 @@ WAIT_SECONDS = 30.0
 _SUFFIX = ".safetensors"
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _CROWD_POLL_SECONDS = 1.0
+_TURN_SECONDS, _SMALL_BYTES = 0.25, 256 << 10
 _NO_STORE = {"Cache-Control": "no-store"}
 
 
@@ -35,6 +38,7 @@ class ModelProtocol:
     def __init__(self, state: ServerState, run: Run) -> None:
         self._state, self._run = state, run
         self._reading = asyncio.Semaphore(2)  # Each holds a whole stored upload.
+        self._turns = asyncio.Semaphore(8 if run.folder.is_local else 32)
 
     def routes(self) -> list[web.RouteDef]:
         # A name may hold braces, which aiohttp's own pattern leaves out.
@@ -44,6 +48,7 @@ class ModelProtocol:
             web.get(protocol.MODEL_CONFIG, self._get_config),
             web.put(upload, self._put_upload),
             web.get(upload, self._get_verdict),
+            web.post(protocol.CHECK_IN.replace("{population}", "{population:.+}"), _refuse_device),
         ]
 
     async def _get_model(self, request: web.Request) -> web.StreamResponse:
@@ -103,19 +108,35 @@ class ModelProtocol:
         return web.Response(status=201, text=f"Stored for round {number}.")
 
     async def _store(self, request: web.Request, round: OpenRound, name: str) -> None:
-        spool, connection = round.spools.new(), self._state.connection(request)
+        connection = self._state.connection(request)
         try:
-            await bodies.receive(request, connection, spool.write, round.upload_limit)
-            spool.wait_for_server()
-            await round.in_worker(lambda: round.accept(name, spool.read()))
+            async with self._turn(request) as keep_turn:
+                with contextlib.ExitStack() as stack:
+                    stack.callback((spool := round.spools.new()).release)
+                    await bodies.receive(request, connection, spool.write, round.upload_limit)
+                    keep_turn()
+                    spool.wait_for_server()
+                    await round.in_worker(lambda: round.accept(name, spool.read()))
         except RoundClosedError as error:
             await bodies.receive(request, connection, len, round.upload_limit)
             raise web.HTTPConflict(text=str(error)) from None
         except DataError as error:
             self._state.log.warn("invalid", f"Round {round.number} refused an upload: {error}.")
             raise web.HTTPBadRequest(text=f"The upload is invalid: {error}.") from None
-        finally:
-            spool.release()
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, request: web.Request) -> AsyncIterator[Callable[[], None]]:
+        """Lets a few large uploads in at a time, so that they reuse the spool's cached blocks.
+
+        A slow one goes on, but soon gives up its turn. Once it has arrived, call what this yields.
+        """
+        with contextlib.ExitStack() as turn:
+            if (request.content_length or 0) > _SMALL_BYTES:
+                await self._turns.acquire()
+                turn.callback(self._turns.release)
+            timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close)
+            turn.callback(timer.cancel)
+            yield timer.cancel
 
     async def _require_repeat(
         self, request: web.Request, number: int, name: str, limit: int, refusal: str
@@ -168,6 +189,10 @@ class ModelProtocol:
                 else "That name has a key of its own."
             )
         return _number(request.match_info["round"], "The round"), client + _SUFFIX
+
+
+async def _refuse_device(_: web.Request) -> web.Response:
+    raise web.HTTPBadRequest(text="This is a model run, whose clients take --train and --name.")
 
 
 def _number(text: str, what: str) -> int:
