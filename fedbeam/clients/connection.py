@@ -98,10 +98,21 @@ class Connection:
         with contextlib.suppress(FedbeamError):
             self._try("POST", url, headers, igzip.compress(request.SerializeToString()))
 
-    def upload(self, slot: pb.ByteStreamResource, upload: bytes) -> None:
+    def poll(self, to: pb.ForwardingInfo, operation: str, after: float) -> pb.Operation | None:
+        """Returns an operation as it is after that many seconds, or `None` once `stop` is set."""
+        if self._stop.wait(after):
+            return None
+        url = f"{_url(to, '/v1/', {})}{urllib.parse.quote(operation)}?%24alt=proto"
+        response = self._request("GET", url, {**to.extra_request_headers, **self._key})
+        return parse(response.content, pb.Operation)
+
+    def upload(self, slot: pb.ByteStreamResource, upload: bytes, compress: bool = True) -> None:
         to = slot.data_upload_forwarding_info
         url = _url(to, protocol.UPLOAD, {"resource": slot.resource_name}) + "?upload_protocol=raw"
-        self._request("POST", url, self._headers(to, protocol.OCTETS), igzip.compress(upload))
+        headers = self._headers(to, protocol.OCTETS)
+        if not compress:
+            del headers["Content-Encoding"]
+        self._request("POST", url, headers, igzip.compress(upload) if compress else upload)
 
     def fetch(self, resource: pb.Resource) -> Download:
         headers: Mapping[str, str] = {}
@@ -212,6 +223,13 @@ def parse(data: bytes, kind: type[Kind]) -> Kind:
             f"The server's reply is no {kind.__name__}. Check that --server names a Federated "
             "Compute server."
         ) from None
+
+
+def operation_result(operation: pb.Operation, kind: type[Kind]) -> Kind:
+    if not operation.response.type_url.endswith(f"/{kind.DESCRIPTOR.full_name}"):
+        cause = operation.error.message or "its operation is unfinished"
+        raise ServerError(f"The server sent no {kind.__name__}: {cause}. Check the server.")
+    return parse(operation.response.value, kind)
 
 
 def _checked_authority(cafile: File) -> str:

@@ -8,14 +8,14 @@ import logging
 import random
 import threading
 from collections.abc import Callable, Mapping
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
-from google.protobuf.message import Message
-
+from fedbeam.checkpoints import Tensors
 from fedbeam.clients import protocol
 from fedbeam.clients.addresses import File, base_url
-from fedbeam.clients.connection import Connection, check_secure, parse
+from fedbeam.clients.connection import Connection, check_secure, operation_result
 from fedbeam.clients.memory import JoinedRounds
+from fedbeam.clients.secure import LeftCohort, SecureSubmission
 from fedbeam.clients.training import EVERY_COLLECTION, PlanTrainer
 from fedbeam.errors import (
     DataError,
@@ -30,12 +30,9 @@ from fedbeam.formats.tfrecord import read_records
 from fedbeam.protos import devices_pb2 as pb
 from fedbeam.storage import Location, open_folder, read_file
 
-Kind = TypeVar("Kind", bound=Message)
-
 _LOG = logging.getLogger(__name__)
 _SHORTEST_PAUSE = 0.05
 _ROUND_CLOSED = (401, 404)
-_OK, _CANCELLED, _INTERNAL = 0, 1, 13  # Values of google.rpc.Code.
 _ABILITIES = pb.ResourceCapabilities(supported_compression_formats=[protocol.GZIP])
 _REMEDIES = {401: "Give the server's key with --api-key-file.", 404: "Check --population."}
 
@@ -50,6 +47,7 @@ def run_device(
     cafile: File = None,
     patience: float = 60,
     state: File = None,
+    clear_secure_sums: bool = False,
     on_submit: Callable[[str], None] = lambda task: None,
     on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
@@ -64,15 +62,17 @@ def run_device(
         cafile: A PEM certificate authority to trust.
         patience: For how many seconds to repeat a call that fails in a way that may pass.
         state: A folder in which to remember its rounds, so as to repeat none after a restart.
+        clear_secure_sums: Sends the inputs of secure sums in the clear, if the server asks so.
         on_submit: Gets the task's name after each round that it took part in.
         on_warning: Gets a line about each outage and each missed round.
-        stop: Ends the device once it is set. A task that is under way is finished first.
+        stop: Ends the device once it is set. It finishes an upload first, but leaves a cohort.
 
     Returns:
         How many rounds it took part in.
 
     Raises:
         ServerError: The server stays away, or refuses the device or its update.
+        UsageError: The server asks for secure inputs in the clear, and they may not be sent so.
         DataError, GraphError: The examples cannot be read, or the plan fails on them.
     """
     server, stop = base_url(server, "--server"), stop or threading.Event()
@@ -83,7 +83,7 @@ def run_device(
         contextlib.closing(Connection(api_key, cafile, patience, stop, on_warning)) as connection,
         contextlib.closing(JoinedRounds(state, [population, _identify(data)])) as joined,
     ):
-        local = _LocalTraining(data)
+        local = _LocalTraining(data, clear_secure_sums)
         while not stop.is_set():
             try:
                 session = DeviceSession.check_in(connection, server, population)
@@ -117,7 +117,8 @@ def _identify(data: Location | Mapping[str, Location]) -> list[str]:
 class _LocalTraining:
     """Trains on a device's files. It reads them at once, so that a mistake shows early."""
 
-    def __init__(self, data: Location | Mapping[str, Location]) -> None:
+    def __init__(self, data: Location | Mapping[str, Location], clear_secure_sums: bool) -> None:
+        self._clear_secure_sums = clear_secure_sums
         files = data if isinstance(data, Mapping) else {EVERY_COLLECTION: data}
         self._examples = {uri: _read_examples(file) for uri, file in files.items()}
         # TensorFlow loads now, and not while a round waits.
@@ -125,8 +126,10 @@ class _LocalTraining:
         # A program may alternate between a few plans.
         self._trainer = functools.lru_cache(maxsize=4)(PlanTrainer)
 
-    def train(self, connection: Connection, task: pb.TaskAssignment) -> bytes:
-        """Downloads the task's files, and returns the upload."""
+    def train(
+        self, connection: Connection, task: pb.TaskAssignment
+    ) -> tuple[Tensors, bytes | None]:
+        """Downloads the task's files, and returns the tensors to mask and the plain upload."""
 
         def fetch_slice(served_at: str, key: int) -> bytes:
             uri = task.federated_select_uri_info.uri_template
@@ -135,8 +138,20 @@ class _LocalTraining:
 
         plan, client_init = map(connection.fetch, (task.plan, task.init_checkpoint))
         trainer = self._trainer(plan.data, plan.headers.get(protocol.PHASE_HEADER, "v1"))
+        is_masked = task.HasField("secure_aggregation_info")
+        if is_masked and not trainer.secure_inputs:
+            raise ServerError(
+                f"The task {task.task_name} asks for secure aggregation, but its plan has no "
+                "secure sum. Check the server."
+            )
+        if trainer.secure_inputs and not (is_masked or self._clear_secure_sums):
+            raise UsageError(
+                f"The plan of {task.task_name} promises secure sums, but the server asks for their "
+                "inputs in the clear. Nothing was sent. To allow that, pass --clear-secure-sums."
+            )
+        arguments = (self._examples, client_init.data or None, fetch_slice, self._lacks)
         try:
-            return trainer.train(self._examples, client_init.data or None, fetch_slice, self._lacks)
+            return trainer.train_apart(*arguments) if is_masked else ({}, trainer.train(*arguments))
         except GraphError as error:
             raise GraphError(
                 f"The task {task.task_name} cannot use this device's examples: {error}. "
@@ -181,11 +196,11 @@ class DeviceSession:
         request = pb.StartTaskAssignmentRequest(resource_capabilities=_ABILITIES)
         to, names = self.check_in_response.task_assignment_forwarding_info, self._names()
         operation = self.connection.call(to, protocol.START_TASK, request, pb.Operation, **names)
-        response = _result(operation, pb.StartTaskAssignmentResponse)
+        response = operation_result(operation, pb.StartTaskAssignmentResponse)
         return response.task_assignment if response.HasField("task_assignment") else None
 
     def decline(self, task: pb.TaskAssignment) -> None:
-        self._report(task, _CANCELLED)
+        self._report(task, protocol.CANCELLED)
 
     def take_part(
         self,
@@ -195,13 +210,25 @@ class DeviceSession:
         on_warning: Callable[[str], None],
     ) -> bool:
         """Trains, uploads and submits. Returns whether the round may hold this device's update."""
-        if not task.HasField("aggregation_info"):
+        if not (task.HasField("aggregation_info") or task.HasField("secure_aggregation_info")):
             raise ServerError(
-                f"The task {task.task_name} needs secure or confidential aggregation, which this "
+                f"The task {task.task_name} needs confidential aggregation, which this "
                 "device lacks. Use a task that `fedbeam serve` offers."
             )
         try:
-            self._submit(task, self._train(task, local), joined, on_warning)
+            secure, upload = self._train(task, local)
+            if secure:
+                remember = functools.partial(joined.add, task.aggregation_id)
+                SecureSubmission(self.connection, task, remember).send(secure, upload)
+            else:
+                self._submit(task, upload or b"", joined, on_warning)
+        except LeftCohort as left:
+            if left.may_count:
+                on_warning(f"{left} Its update may have counted, so it is not sent again.")
+            else:
+                joined.discard(task.aggregation_id)
+                on_warning(f"A cohort of {task.task_name} went on without this device. {left}")
+            return left.may_count
         except RefusedError as error:
             joined.discard(task.aggregation_id)
             if error.status not in _ROUND_CLOSED:
@@ -212,14 +239,16 @@ class DeviceSession:
             return False
         return True
 
-    def _train(self, task: pb.TaskAssignment, local: _LocalTraining) -> bytes:
+    def _train(
+        self, task: pb.TaskAssignment, local: _LocalTraining
+    ) -> tuple[Tensors, bytes | None]:
         try:
-            upload = local.train(self.connection, task)
+            update = local.train(self.connection, task)
         except FedbeamError:
-            self._report(task, _INTERNAL)
+            self._report(task, protocol.INTERNAL)
             raise
-        self._report(task, _OK)
-        return upload
+        self._report(task, protocol.OK)
+        return update
 
     def _submit(
         self,
@@ -231,7 +260,7 @@ class DeviceSession:
         call = functools.partial(self.connection.call, aggregation=task.aggregation_id)
         to, token = task.aggregation_data_forwarding_info, task.authorization_token
         operation = call(to, protocol.START_UPLOAD, pb.Empty(), pb.Operation, token=token)
-        slot = _result(operation, pb.StartAggregationDataUploadResponse)
+        slot = operation_result(operation, pb.StartAggregationDataUploadResponse)
         to, token = slot.aggregation_protocol_forwarding_info, slot.client_token
         try:
             self.connection.upload(slot.resource, upload)
@@ -260,13 +289,6 @@ class DeviceSession:
 
     def _names(self) -> dict[str, str]:
         return {"population": self.population, "session": self.check_in_response.session_id}
-
-
-def _result(operation: pb.Operation, kind: type[Kind]) -> Kind:
-    if not operation.response.type_url.endswith(f"/{kind.DESCRIPTOR.full_name}"):
-        cause = operation.error.message or "its operation is unfinished"
-        raise ServerError(f"The server sent no {kind.__name__}: {cause}. Check the server.")
-    return parse(operation.response.value, kind)
 
 
 def _read_examples(file: Location) -> list[bytes]:

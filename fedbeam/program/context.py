@@ -25,6 +25,7 @@ from fedbeam.runs import paths
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
+from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings
 from fedbeam.serving.serve import ServingWatcher
 from fedbeam.serving.server import DeviceServer
 from fedbeam.storage import Location, StorageOptions, open_folder
@@ -38,7 +39,7 @@ class FederatedContext(tff.program.FederatedContext):
         base_context: Runs the computations that are no FederatedComputation.
         run: The folder of the computations' runs. By default a temporary one.
         options: Beam's options for the rounds.
-        clear_secure_sums: Lets clients send the inputs of secure sums in the clear.
+        clear_secure_sums: Takes the inputs of secure sums in the clear, as simulated clients need.
 
     The other arguments are those of `fedbeam serve`.
 
@@ -62,10 +63,13 @@ class FederatedContext(tff.program.FederatedContext):
         api_key: str | None = None,
         allow_anyone: bool = False,
         retry_seconds: float = 1,
+        cohort_size: int | None = None,
+        step_timeout: float = STEP_TIMEOUT,
         clear_secure_sums: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         Launcher(options)
+        self._cohorts = CohortSettings(cohort_size, step_timeout)
         make_tracked_containers_traceable()  # Or else FileProgramStateManager cannot save a state.
         self.population_name, self._base, self._options = population_name, base_context, options
         endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
@@ -130,8 +134,17 @@ class FederatedContext(tff.program.FederatedContext):
         self, computation: FederatedComputation, get_state: Callable[[], Any], selection: Selection
     ) -> checkpoints.Tensors:
         state = to_tensors(get_state(), computation.state_type)
-        run = self._runs.open(computation.name, computation.plan(selection.source.selectors), state)
-        start_from(run, state, simulated=selection.source.data is not None)
+        plan, simulated = (
+            computation.plan(selection.source.selectors),
+            selection.source.data is not None,
+        )
+        run = self._runs.open(computation.name, plan, state)
+        if simulated and run.config().is_masked:
+            raise UsageError(
+                f"{computation.name} has a secure sum, and simulated clients do not speak secure "
+                "aggregation. Give the context clear_secure_sums=True, and another run."
+            )
+        start_from(run, state, simulated=simulated)
         while True:
             result = self._run_round(run, computation.name, selection)
             if result is not None:
@@ -142,7 +155,9 @@ class FederatedContext(tff.program.FederatedContext):
         """Returns the result, or `None` if stopped or if it only finished a killed simulation."""
         source, clients = selection.source, selection.clients
         if source.data is None:
-            watcher = ServingWatcher(self._server, task, run, clients, options=self._options)
+            watcher = ServingWatcher(
+                self._server, task, run, clients, options=self._options, cohorts=self._cohorts
+            )
             with contextlib.closing(watcher):
                 on_warning = self._server.state.on_warning
                 return watcher.run_when_due(self._worker.stop, on_warning, retry=False)

@@ -10,14 +10,13 @@ import tensorflow as tf
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
 from fedbeam.engine.graphs.graph import data_inputs, node_name
-from fedbeam.engine.plans import open_plan
 from fedbeam.errors import RunError
 from fedbeam.protos import Plan
 from fedbeam.runs import commits, paths
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
 from fedbeam.serving.open_round import is_from_device
-from fedbeam.steps.init import import_savepoint, init_run, refuse_secure_sums
+from fedbeam.steps.init import import_savepoint, init_run
 from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Folder
 
@@ -43,9 +42,6 @@ class ComputationRuns:
         known_plan, run = self._opened.get(name, (None, None))
         if run is not None and known_plan is plan:
             return run
-        if not self._clear_secure_sums:
-            opened = open_plan(plan.SerializeToString(), name=name)
-            refuse_secure_sums(opened, "give the context clear_secure_sums=True")
         folder = self._folder / name
         if folder.exists(paths.RUN):
             run = Run.open(folder)
@@ -53,6 +49,13 @@ class ComputationRuns:
                 raise RunError(
                     f"{run} was started with another computation or other example selectors, and "
                     "a run has one plan. Give this computation another name, or use another run."
+                )
+            is_secure = any(each.secure for each in load_plan(run).aggregation.accumulators)
+            is_clear = run.config().settings.clear_secure_sums
+            if is_secure and is_clear != self._clear_secure_sums:
+                raise RunError(
+                    f"{run} was started with clear_secure_sums={is_clear}. Give the context the "
+                    "same, or use another run."
                 )
         else:
             init_run(

@@ -39,6 +39,7 @@ _REJECTIONS = {
 }
 _FAILURES = {StorageError: "storage", JobError: "job", NotReadyError: "too_few_good_uploads"}
 _ERRORS = (*_FAILURES.values(), "round", "request")
+_COHORTS = ("stored", "not_formed", "too_few", "wrong_share", "round_closed", "storage", "fault")
 _GAUGES = {
     "open_round": "The number of the open round.",
     "open_round_age_seconds": "The time since the last commit.",
@@ -76,6 +77,7 @@ class Health:
         self._accepted = counter("accepted_uploads", "Uploads that a round counted.")
         self._rejected = counter("rejected_uploads", "Uploads that failed a check.", *_REJECTIONS)
         self._errors = counter("errors", "Failed tries at a round, or at a request.", *_ERRORS)
+        self._cohorts = counter("cohorts", "Cohorts of secure aggregation that ended.", *_COHORTS)
         self.late = counter("late_uploads", "Uploads stored after their round was listed.")
         self.rival_rounds = counter("rival_rounds", "Rounds that another driver committed.")
         self.refused_keys = counter("refused_keys", "Requests with a missing or wrong key.")
@@ -104,6 +106,9 @@ class Health:
     def rejected(self, reason: str) -> None:
         kind = next(kind for kind, words in _REJECTIONS.items() if re.search(words, reason))
         self._rejected.labels(kind).inc()
+
+    def cohort_ended(self, outcome: str) -> None:
+        self._cohorts.labels(outcome).inc()
 
     def request_failed(self, kind: str) -> None:
         self._errors.labels(kind).inc()

@@ -8,6 +8,7 @@ from aiohttp import web
 from google.protobuf.message import DecodeError, Message
 from isal import isal_zlib
 
+from fedbeam.clients import protocol
 from fedbeam.compression import gunzip
 from fedbeam.errors import DataError, TooLargeError
 from fedbeam.serving.connections import Connection
@@ -72,6 +73,10 @@ async def read_message(
         return kind.FromString(inflated(body, limit) if is_gzipped(request) else body)
     except DecodeError:
         raise web.HTTPBadRequest(text="The body is not this call's protobuf message.") from None
+
+
+def reply(message: Message) -> web.Response:
+    return web.Response(body=message.SerializeToString(), content_type=protocol.PROTOBUF)
 
 
 async def send(

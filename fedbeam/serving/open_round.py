@@ -14,9 +14,10 @@ from fedbeam.errors import DataError, RoundClosedError
 from fedbeam.reporting.health import Health
 from fedbeam.runs import paths, records
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import count_clients, list_waiting
-from fedbeam.serving.keys import digest, is_token
+from fedbeam.runs.uploads import clients_in, count_clients, list_waiting
+from fedbeam.serving.keys import digest, is_token, new_token
 from fedbeam.serving.limits import Limits
+from fedbeam.serving.secure_round import CohortSettings, SecureRound
 from fedbeam.serving.spools import SpoolFile
 from fedbeam.steps.tasks import load_task
 
@@ -34,14 +35,21 @@ def upload_name(token: str, client: str | None = None) -> str:
 
 def is_from_device(path: str) -> bool:
     """Whether an upload has such a name as the server gives."""
-    return path.endswith(_SUFFIX) and is_token(path.removesuffix(_SUFFIX))
+    return (path.endswith(_SUFFIX) and is_token(path.removesuffix(_SUFFIX))) or clients_in(path) > 1
 
 
 class OpenRound:
     """One round that devices can take part in. Close it when the round is over."""
 
     def __init__(
-        self, run: Run, number: int, task: str, goal: int, limits: Limits, health: Health
+        self,
+        run: Run,
+        number: int,
+        task: str,
+        goal: int,
+        limits: Limits,
+        health: Health,
+        cohorts: CohortSettings,
     ) -> None:
         self.number, self.task, self.config = number, task, run.config()
         self._inputs, self._health = run.inputs(number), health
@@ -59,6 +67,9 @@ class OpenRound:
                 self._cached[name, True] = igzip.compress(data)
         parts = load_task(run, self.config, number, inputs)
         self.upload_limit, self._validator = parts.upload_limit, parts.validator(True)
+        self.secure = SecureRound(run, number, parts, goal, cohorts) if parts.masking else None
+        """Set if devices take part only through secure aggregation."""
+        self.is_closed = False
         self.spools = SpoolFile(limits.waiting_bytes, self.upload_limit)
         self._validating = threading.Lock()
         most = 4 if run.folder.is_local else 32
@@ -68,6 +79,12 @@ class OpenRound:
     def is_current(self) -> bool:
         """Whether the run's config and the round's inputs are still those that it opened with."""
         return (self.run.config(), self.run.inputs(self.number)) == (self.config, self._inputs)
+
+    def has_counted(self, client: str) -> bool:
+        """Whether a named client's update is stored, alone or in a cohort."""
+        if self.secure:
+            return client in self.secure.counted
+        return self.inbox.has(upload_name("", client))
 
     def has_file(self, name: str) -> bool:
         return name in self._files
@@ -95,6 +112,10 @@ class OpenRound:
             raise
         self.inbox.add(name, upload)
 
+    def require_uncommitted(self) -> None:
+        if self.run.is_committed(self.number):  # By another driver.
+            raise RoundClosedError(f"Round {self.number} is closed.")
+
     async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Runs blocking work off the event loop."""
         try:
@@ -104,6 +125,7 @@ class OpenRound:
         return await asyncio.wrap_future(future)
 
     def close(self) -> None:
+        self.is_closed = True
         self.inbox.shut()
         self._workers.shutdown()
         self.spools.close()
@@ -130,6 +152,11 @@ class Inbox:
     def has_room(self) -> bool:
         return self._room > 0 and not self._shut
 
+    @property
+    def room(self) -> int:
+        """How many clients the goal still lacks."""
+        return self._room
+
     def open(self, at_least: int = 0) -> None:
         """Makes room for what the goal lacks."""
         waiting = list_waiting(self._run, self._round)
@@ -154,6 +181,29 @@ class Inbox:
                 self.acknowledged.update([name] if is_ours else [])
         if not is_ours:
             raise RoundClosedError(f"Round {self._round} has another upload from this client.")
+
+    @contextlib.contextmanager
+    def hold(self, clients: int) -> Iterator[Callable[[str], None]]:
+        """Keeps the round open for one upload of many clients, which may take it past its goal.
+
+        It never blocks. It yields a function to call with the upload's name, once that is stored.
+        """
+        holder = new_token()
+        stored: list[str] = []
+        with self._changed:
+            if not self.has_room:
+                raise RoundClosedError(f"Round {self._round} is closed.")
+            self._room -= clients
+            self._writing.add(holder)
+        try:
+            yield stored.append
+        finally:
+            with self._changed:
+                self._room += 0 if stored else clients
+                self._stored.update(stored)
+                self.acknowledged.update(stored)
+                self._writing.remove(holder)
+                self._changed.notify_all()
 
     def has(self, name: str) -> bool:
         """Whether the upload is known to be stored, be it by an earlier server."""

@@ -19,6 +19,7 @@ from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import Inbox, OpenRound
+from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings
 from fedbeam.serving.server import DeviceServer
 from fedbeam.steps.check import Source
 from fedbeam.storage import Location, StorageOptions
@@ -45,6 +46,8 @@ def serve(
     allow_anyone: bool = False,
     task: str | None = None,
     retry_seconds: float = 1,
+    cohort_size: int | None = None,
+    step_timeout: float = STEP_TIMEOUT,
     limits: Limits | None = None,
     evaluate: Evaluate | None = None,
     evaluate_plan: Source | None = None,
@@ -72,6 +75,9 @@ def serve(
         allow_anyone: Lets a server that others can reach go without a key.
         task: The task's name. By default the population's.
         retry_seconds: Devices come back after one to two times this.
+        cohort_size: With secure sums, how many devices mask their inputs together. By default
+            the goal, and at most 100.
+        step_timeout: For how many seconds each step of a cohort waits for a device.
         limits: What devices may take of the server.
         on_ready: Gets the server's local URL, once it listens.
         on_info: Gets a line about each change to the key file.
@@ -94,6 +100,9 @@ def serve(
     served = opened if opened.config().settings.model else population
     if served is None:
         raise UsageError(f"{opened} runs a plan, whose devices ask for a name. Give --population.")
+    cohorts = CohortSettings(cohort_size, step_timeout, has_deadline=deadline is not None)
+    if cohort_size is not None and not opened.config().is_masked:
+        raise UsageError(f"{opened} uses no secure aggregation. Leave out --cohort-size.")
     server = DeviceServer(
         served,
         endpoint,
@@ -108,7 +117,9 @@ def serve(
     with loop.in_background(on_round, stop) as on_round, contextlib.ExitStack() as listening:
         # Only once a round is open, so that the first device is not turned away.
         listen = functools.cache(lambda: on_ready(listening.enter_context(server).url))
-        watcher = ServingWatcher(server, task, opened, goal, deadline, options, on_open=listen)
+        watcher = ServingWatcher(
+            server, task, opened, goal, deadline, options, cohorts=cohorts, on_open=listen
+        )
         with contextlib.closing(watcher):
             return watcher.run_rounds(rounds, stop or threading.Event(), on_round, on_warning)
 
@@ -128,9 +139,11 @@ class ServingWatcher(Watcher):
         deadline: float | None = None,
         options: BeamOptions = None,
         on_open: Callable[[], None] = lambda: None,
+        cohorts: CohortSettings = CohortSettings(),  # noqa: B008
     ) -> None:
         super().__init__(run, goal, deadline, options, health=server.state.health)
         self._state, self._task, self._on_open = server.state, task, on_open
+        self._cohorts = cohorts
         self._acknowledged: set[str] = set()
 
     def due(self) -> bool:
@@ -186,7 +199,9 @@ class ServingWatcher(Watcher):
     def _inbox(self) -> Inbox:
         if self._state.round is None:
             limits, health = self._state.limits, self._state.health
-            round = OpenRound(self.run, self.round, self._task, self.goal, limits, health)
+            round = OpenRound(
+                self.run, self.round, self._task, self.goal, limits, health, self._cohorts
+            )
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(round.close)
                 round.inbox.open()

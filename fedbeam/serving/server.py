@@ -9,8 +9,10 @@ from typing import Any, Self
 from fedbeam.runs.run import Run
 from fedbeam.serving.app import ServerState, start_app
 from fedbeam.serving.endpoint import Endpoint
+from fedbeam.serving.keys import Signer
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.protocols.model import ModelProtocol
+from fedbeam.serving.protocols.secure import SecureProtocol
 from fedbeam.serving.protocols.simple import SimpleProtocol
 
 _LOG = logging.getLogger(__name__)
@@ -33,10 +35,13 @@ class DeviceServer:
         on_warning: Callable[[str], None] = _LOG.warning,
     ) -> None:
         self.state = ServerState(endpoint, limits or Limits(), on_warning)
+        signer = Signer()
+        self._secure = SecureProtocol(self.state, signer)
         if isinstance(served, Run):
             self._routes = ModelProtocol(self.state, served).routes()
         else:
-            self._routes = SimpleProtocol(self.state, served, retry_seconds).routes()
+            simple = SimpleProtocol(self.state, signer, served, retry_seconds)
+            self._routes = self._secure.routes() + simple.routes()
         self._tls, self._on_info = endpoint.tls(), on_info
 
     def __enter__(self) -> Self:
@@ -76,5 +81,6 @@ class DeviceServer:
         await asyncio.wait(self._tasks)
         self._listener.close()
         await self._runner.cleanup()
+        await self._secure.close()
         await self.state.connections.close()
         self.state.log.finish()

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import concurrent.futures
 import gc
 import threading
 import weakref
@@ -248,24 +249,32 @@ def test_each_selector_of_a_struct_reads_its_own_collection(data):
     assert str(restored.federated_type) == "{<b=str*,a=str*>}@CLIENTS"
 
 
-def test_no_run_adds_a_secure_sum_in_the_clear_unless_allowed(tmp_path, both):
+def test_no_run_adds_a_secure_sum_in_the_clear_unless_allowed(tmp_path, data, both):
     @tff.federated_computation(STATE, DATA)
     def secret(state, examples):
         counts = tff.federated_map(example.sum_counts, examples)
         return state, tff.federated_secure_sum_bitwidth(counts, 8)
 
     call = program.FederatedComputation(secret, name="secret")
-    devices = program.FederatedDataSource(POPULATION, SELECTOR).iterator().select(1)
-    with program.FederatedContext(POPULATION, run=tmp_path):
-        for clients in (both, devices):
-            with pytest.raises(FedbeamError, match="clear_secure_sums"):
-                value(call(0, clients))
-        value(COUNT(0, both))
+    devices = program.FederatedDataSource(POPULATION, SELECTOR).iterator()
+    with program.FederatedContext(POPULATION, run=tmp_path / "masked") as context:
+        with pytest.raises(FedbeamError, match="clear_secure_sums"):
+            value(call(0, both))
+        with pytest.raises(FedbeamError, match="--cohort-size of 2"):
+            value(call(0, devices.select(1)))
+        result = call(0, devices.select(2))
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            list(pool.map(take_part, [context] * 2, sorted(data.iterdir())))
+        assert value(result) == (0, 15)
 
-    assert not (tmp_path / "secret").exists()  # Or `fedbeam serve` would take it.
-    assert not Run.open(tmp_path / "count").config().settings.clear_secure_sums
-    with program.FederatedContext(POPULATION, run=tmp_path, clear_secure_sums=True):
+    assert len(list(tmp_path.glob("masked/secret/uploads/*/cohort-*-of-2"))) == 1
+    with program.FederatedContext(POPULATION, run=tmp_path / "clear", clear_secure_sums=True):
         assert value(call(0, both)) == (0, 15)
+    with (
+        program.FederatedContext(POPULATION, run=tmp_path / "clear"),
+        pytest.raises(FedbeamError, match="clear_secure_sums=True"),
+    ):
+        value(call(0, both))
 
 
 @pytest.mark.parametrize("lazy", [False, True])

@@ -39,7 +39,7 @@ def test_devices_reproduce_the_corpus_over_http(tmp_path, name):
 
         with serving(run, len(clients)) as server:
             for file in write_clients(tmp_path / str(number), clients).iterdir():
-                assert run_device(server.url, POPULATION, file, rounds=1) == 1
+                assert run_device(server.url, POPULATION, file, 1, clear_secure_sums=True) == 1
             server.next_round()
 
         case.assert_close(
@@ -76,7 +76,7 @@ def test_a_side_channel_may_have_any_name(tmp_path, prefix):
     fedbeam.simulate(simulated, folder, len(clients))
     with serving(served, len(clients)) as server:
         for file in folder.iterdir():
-            run_device(server.url, POPULATION, file, rounds=1)
+            run_device(server.url, POPULATION, file, rounds=1, clear_secure_sums=True)
         server.next_round()
 
     for run in (served, simulated):

@@ -60,6 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where the device remembers its rounds (default: ~/.local/state/fedbeam)",
     )
+    plan.add_argument(
+        "--clear-secure-sums",
+        action="store_true",
+        help="send the inputs of secure sums in the clear, if the server asks for them so",
+    )
     parser.add_argument(
         "--rounds", type=shared.positive, metavar="N", help="exit after taking part in N rounds"
     )
@@ -94,7 +99,9 @@ def _join(arguments: argparse.Namespace, log: Log, stop: threading.Event) -> Non
         with running_user_code(f"In round {config['round']}, {arguments.train}"):
             return function(weights, config)
 
-    keywords = shared.keywords(arguments, "train", "population", "data", "state", "log_format")
+    keywords = shared.keywords(
+        arguments, "train", "population", "data", "state", "clear_secure_sums", "log_format"
+    )
     fedbeam.join(train=train, **keywords, on_progress=log.info, on_warning=log.warning, stop=stop)
 
 
@@ -114,6 +121,7 @@ def _run_device(arguments: argparse.Namespace, log: Log, stop: threading.Event) 
         cafile=arguments.cafile,
         patience=arguments.patience,
         state=arguments.state or default_folder(),
+        clear_secure_sums=arguments.clear_secure_sums,
         on_submit=lambda task: log.info(f"Took part in a round of {task}"),
         on_warning=log.warning,
         stop=stop,

@@ -31,6 +31,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="1s",
         help="devices come back after one to two times this (default: 1s)",
     )
+    secure = parser.add_argument_group("for a plan with secure sums")
+    secure.add_argument(
+        "--cohort-size",
+        type=shared.positive,
+        metavar="N",
+        help="how many devices mask their inputs together (default: the goal, at most 100)",
+    )
+    secure.add_argument(
+        "--step-timeout",
+        type=shared.duration,
+        default=60.0,
+        metavar="60s",
+        help="how long each step of a cohort waits for a device (default: 60s)",
+    )
     network = parser.add_argument_group("network")
     network.add_argument("--host", default="localhost", metavar="H", help="default: localhost")
     network.add_argument(

@@ -70,7 +70,9 @@ class _Slot:
 class SimpleProtocol:
     """The handlers of the protocol's calls. Only the event loop's thread runs them."""
 
-    def __init__(self, state: ServerState, population: str, retry_seconds: float) -> None:
+    def __init__(
+        self, state: ServerState, signer: keys.Signer, population: str, retry_seconds: float
+    ) -> None:
         if not (isinstance(retry_seconds, int | float) and 0 <= retry_seconds < _LONGEST_RETRY):
             raise UsageError(
                 f"retry_seconds (--retry) is {retry_seconds!r}. "
@@ -79,7 +81,7 @@ class SimpleProtocol:
         self._state = state
         self._population = protocol.check_name("population", population)
         self._retry_window = protocol.retry_window(retry_seconds)
-        self._signer = keys.Signer()
+        self._signer = signer
         self._assignments: cachetools.TTLCache[str, pb.TaskAssignment]
         self._assignments = cachetools.TTLCache(state.limits.sessions, _ASSIGNMENT_SECONDS)
         self._slots: cachetools.LRUCache[str, _Slot] = cachetools.LRUCache(state.limits.sessions)
@@ -113,11 +115,11 @@ class SimpleProtocol:
             retry_window_if_accepted=self._retry_window,
             retry_window_if_rejected=self._retry_window,
         )
-        return _reply(response)
+        return bodies.reply(response)
 
     async def _report(self, request: web.Request) -> web.Response:
         await self._read(request, pb.Empty)
-        return _reply(pb.Empty())
+        return bodies.reply(pb.Empty())
 
     async def _start_task(self, request: web.Request) -> web.Response:
         asked = await self._read(request, pb.StartTaskAssignmentRequest)
@@ -125,13 +127,13 @@ class SimpleProtocol:
             response = pb.StartTaskAssignmentResponse(task_assignment=task)
         else:
             response = pb.StartTaskAssignmentResponse(rejection_info=pb.Empty())
-        return _reply(protocol.finished_operation(response, pb.StartTaskAssignmentMetadata()))
+        return bodies.reply(protocol.finished_operation(response, pb.StartTaskAssignmentMetadata()))
 
     async def _start_tasks(self, request: web.Request) -> web.Response:
         asked = await self._read(request, pb.PerformMultipleTaskAssignmentsRequest)
         task = self._assign(request, asked.resource_capabilities, list(asked.task_names))
         tasks = [task] if task else []
-        return _reply(pb.PerformMultipleTaskAssignmentsResponse(task_assignments=tasks))
+        return bodies.reply(pb.PerformMultipleTaskAssignmentsResponse(task_assignments=tasks))
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         round, name = self._state.round, request.match_info["name"]
@@ -159,7 +161,7 @@ class SimpleProtocol:
             client_token=self._signer.sign("client", slot.id),
         )
         metadata = pb.StartAggregationDataUploadMetadata()
-        return _reply(protocol.finished_operation(response, metadata))
+        return bodies.reply(protocol.finished_operation(response, metadata))
 
     async def _upload(self, request: web.Request) -> web.Response:
         slot = self._slot(request, self._signer.subject("resource", request.match_info["resource"]))
@@ -174,7 +176,7 @@ class SimpleProtocol:
             checksum = await bodies.receive(request, connection, len, slot.upload_limit)
         if checksum != slot.checksum:
             raise web.HTTPUnauthorized(text=_BAD_TOKEN)
-        return _reply(pb.Empty())
+        return bodies.reply(pb.Empty())
 
     async def _receive_upload(self, request: web.Request, round: OpenRound, slot: _Slot) -> int:
         """Returns the body's checksum. Of two tries that run at once, the first to end is kept."""
@@ -200,7 +202,7 @@ class SimpleProtocol:
         submitted = await self._read(request, pb.SubmitAggregationResultRequest)
         round = self._state.round
         if round and round.inbox.has(upload_name(request.match_info["token"])):
-            return _reply(pb.Empty())  # This needs no slot, so it holds after a restart too.
+            return bodies.reply(pb.Empty())  # This needs no slot, so it holds after a restart too.
         slot = self._slot_in_path(request, "client")
         if submitted.resource_name != self._signer.sign("resource", slot.id):
             raise web.HTTPBadRequest(text="This token's upload has another resource name.")
@@ -210,7 +212,7 @@ class SimpleProtocol:
         if slot.refusal:
             kind, text = slot.refusal
             raise kind(text=text)
-        return _reply(pb.Empty())
+        return bodies.reply(pb.Empty())
 
     async def _store(self, slot: _Slot) -> None:
         """Stores a slot's upload or sets its refusal. If this raises, a repeat tries again."""
@@ -252,7 +254,7 @@ class SimpleProtocol:
                 raise web.HTTPUnauthorized(text=_BAD_TOKEN)
             slot.refusal = slot.refusal or (web.HTTPUnauthorized, _BAD_TOKEN)
             slot.release()
-        return _reply(pb.Empty())
+        return bodies.reply(pb.Empty())
 
     def _assign(
         self, request: web.Request, abilities: pb.ResourceCapabilities, wanted: list[str]
@@ -261,7 +263,7 @@ class SimpleProtocol:
         if not _SESSION.fullmatch(session):
             raise web.HTTPBadRequest(text="The session id is malformed.")
         task, client = self._assignments.get(session), self._state.client(request)
-        has_sent = round and client and round.inbox.has(upload_name(session, client))
+        has_sent = round and client and round.has_counted(client)
         if task is None and round and round.inbox.has_room and not has_sent:
             task = self._assignments[session] = self._new_assignment(request, round, abilities)
         return task if task and (not wanted or task.task_name in wanted) else None
@@ -286,7 +288,8 @@ class SimpleProtocol:
             authorization_token=self._signer.sign("authorization", round.id + keys.digest(session)),
             task_name=round.task,
             federated_select_uri_info=pb.FederatedSelectUriInfo(uri_template=slices),
-            aggregation_info=pb.Empty(),
+            aggregation_info=None if round.secure else pb.Empty(),
+            secure_aggregation_info=round.secure.promise if round.secure else None,
         )
 
     async def _read(self, request: web.Request, kind: type[Kind]) -> Kind:
@@ -307,6 +310,10 @@ class SimpleProtocol:
         """Returns the slot of a valid token, unless its round closed before it was first used."""
         client = self._state.client(request)
         if id and id not in self._slots and (round := self._open_round(id)):
+            if round.secure:
+                raise web.HTTPBadRequest(
+                    text="This task takes no upload in the clear. Use secure aggregation."
+                )
             name = upload_name(self._signer.sign("client", id), client)
             self._slots[id] = _Slot(id, name, round.inbox, round.upload_limit, client)
         slot = self._slots.get(id or "")
@@ -320,7 +327,3 @@ class SimpleProtocol:
         if self._open_round(aggregation):
             raise web.HTTPUnauthorized(text=_BAD_TOKEN)
         raise web.HTTPNotFound(text=_CLOSED)
-
-
-def _reply(message: Message) -> web.Response:
-    return web.Response(body=message.SerializeToString(), content_type=protocol.PROTOBUF)
