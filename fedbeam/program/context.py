@@ -134,16 +134,9 @@ class FederatedContext(tff.program.FederatedContext):
         self, computation: FederatedComputation, get_state: Callable[[], Any], selection: Selection
     ) -> checkpoints.Tensors:
         state = to_tensors(get_state(), computation.state_type)
-        plan, simulated = (
-            computation.plan(selection.source.selectors),
-            selection.source.data is not None,
-        )
-        run = self._runs.open(computation.name, plan, state)
-        if simulated and run.config().is_masked:
-            raise UsageError(
-                f"{computation.name} has a secure sum, and simulated clients do not speak secure "
-                "aggregation. Give the context clear_secure_sums=True, and another run."
-            )
+        source = selection.source
+        plan, simulated = computation.plan(source.selectors), source.data is not None
+        run = self._runs.open(computation.name, plan, state, simulated=simulated)
         start_from(run, state, simulated=simulated)
         while True:
             result = self._run_round(run, computation.name, selection)

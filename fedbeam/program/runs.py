@@ -10,7 +10,7 @@ import tensorflow as tf
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
 from fedbeam.engine.graphs.graph import data_inputs, node_name
-from fedbeam.errors import RunError
+from fedbeam.errors import RunError, UsageError
 from fedbeam.protos import Plan
 from fedbeam.runs import commits, paths
 from fedbeam.runs.run import Run
@@ -37,8 +37,13 @@ class ComputationRuns:
         self._folder, self._clear_secure_sums = folder, clear_secure_sums
         self._opened: dict[str, tuple[Plan, Run]] = {}
 
-    def open(self, name: str, plan: Plan, state: Tensors) -> Run:
+    def open(self, name: str, plan: Plan, state: Tensors, *, simulated: bool) -> Run:
         """Returns a computation's run, which it starts from `state` if there is none yet."""
+        if simulated and not self._clear_secure_sums and _has_secure_sums(plan):
+            raise UsageError(
+                f"{name} has a secure sum, and simulated clients do not speak secure aggregation. "
+                "Give the context clear_secure_sums=True."
+            )
         known_plan, run = self._opened.get(name, (None, None))
         if run is not None and known_plan is plan:
             return run
@@ -50,9 +55,8 @@ class ComputationRuns:
                     f"{run} was started with another computation or other example selectors, and "
                     "a run has one plan. Give this computation another name, or use another run."
                 )
-            is_secure = any(each.secure for each in load_plan(run).aggregation.accumulators)
             is_clear = run.config().settings.clear_secure_sums
-            if is_secure and is_clear != self._clear_secure_sums:
+            if _has_secure_sums(plan) and is_clear != self._clear_secure_sums:
                 raise RunError(
                     f"{run} was started with clear_secure_sums={is_clear}. Give the context the "
                     "same, or use another run."
@@ -87,6 +91,10 @@ def start_from(run: Run, state: Tensors, *, simulated: bool) -> None:
     if simulated:  # A simulated client keeps its name, so its old upload would stand in its way.
         uploads.delete("", not_from_devices)
     import_savepoint(run, checkpoints.encode(state))
+
+
+def _has_secure_sums(plan: Plan) -> bool:
+    return bool(plan.phase[0].client_phase.tensorflow_spec.output_tensor_specs)
 
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:
