@@ -20,6 +20,8 @@ SUITES = {
     "huge": ("scaling", TFF),
     "commands": ("commands", TFF),
     "buckets": ("buckets", CURRENT, PEERS),
+    "secure_cohort": ("secure", CURRENT, PEERS),
+    "secure_masks": ("secure", CURRENT),
     "model_rounds": ("models", MODELS),
     "model_updates": ("models", CURRENT, PEERS),
     "robust_rounds": ("models", MODELS),

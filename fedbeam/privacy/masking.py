@@ -147,12 +147,13 @@ def _sum_sampled_streams(vector: Vector, streams: Sequence[_Stream]) -> np.ndarr
             wanted = min(_TILE_BYTES // word.itemsize, 2 * (vector.length - filled) + 16)
             stream.read_into(tile, wanted * width)
             samples = np.ndarray(wanted, word.newbyteorder(">"), tile, 0, width).astype(word)
-            samples >>= spare
+            if spare:
+                samples >>= spare
             samples &= low_bits
             # Indexing with booleans would branch on every sample.
             kept = samples.take((samples >= lowest).nonzero()[0][: vector.length - filled])
-            total[filled : filled + len(kept)] += kept
-            filled += len(kept)
-        if count % room == 0:
-            vector.reduce(total)
+            part, filled = total[filled : filled + len(kept)], filled + len(kept)
+            part += kept
+            if count % room == 0:
+                vector.reduce(part)
     return vector.reduce(total)
