@@ -100,7 +100,10 @@ def flower() -> tuple[float, float]:
     from flwr.supercore.primitives import asymmetric
 
     private, public = asymmetric.generate_key_pairs()
-    private, public = asymmetric.private_key_to_bytes(private), asymmetric.public_key_to_bytes(public)
+    private, public = (
+        asymmetric.private_key_to_bytes(private),
+        asymmetric.public_key_to_bytes(public),
+    )
     included, rebuilding = DEVICES - DROPPED, 0.0
     for secret, count in ((os.urandom(32), included), (private, DROPPED)):
         shares = create_shares(secret, THRESHOLD, DEVICES)[:included]

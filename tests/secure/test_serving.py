@@ -89,6 +89,19 @@ def test_our_devices_reproduce_the_corpus_under_masks(tmp_path, name):
         assert_as_recorded(case, run, server.next_round())
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_the_totals_of_two_cohorts_add_up_as_one_sum(tmp_path, name):
+    case = Case(name)
+    initial = case.folder / "round-2" / "savepoint.ckpt"
+    run = case.init(tmp_path, clear_secure_sums=False, checkpoint=initial)
+    with serving(run, 4, cohort_size=2) as server:
+        play([corpus_device(server.url, case, file) for file in sorted(case.updates(3).iterdir())])
+        result = server.next_round()
+
+    assert len(cohorts(run)) == 2
+    assert result.metrics == json.loads((case.folder / "round-3" / "metrics.json").read_text())
+
+
 def test_our_device_leaves_a_bad_cohort_and_joins_the_next(tmp_path, monkeypatch):
     case, stop, warnings = Case("secure_only-v1"), threading.Event(), []
     run = case.init(tmp_path / "run", clear_secure_sums=False)
