@@ -103,15 +103,13 @@ class Connection:
         if self._stop.wait(after):
             return None
         url = f"{_url(to, '/v1/', {})}{urllib.parse.quote(operation)}?%24alt=proto"
-        response = self._request("GET", url, {**to.extra_request_headers, **self._key})
+        response = self._request("GET", url, self._headers(to))
         return parse(response.content, pb.Operation)
 
     def upload(self, slot: pb.ByteStreamResource, upload: bytes, compress: bool = True) -> None:
         to = slot.data_upload_forwarding_info
         url = _url(to, protocol.UPLOAD, {"resource": slot.resource_name}) + "?upload_protocol=raw"
-        headers = self._headers(to, protocol.OCTETS)
-        if not compress:
-            del headers["Content-Encoding"]
+        headers = self._headers(to, protocol.OCTETS, compress)
         self._request("POST", url, headers, igzip.compress(upload) if compress else upload)
 
     def fetch(self, resource: pb.Resource) -> Download:
@@ -140,8 +138,11 @@ class Connection:
         bearer = {"Authorization": f"Bearer {key}"} if (key := self._key()) else {}
         return self._request(method, url, {**(headers or {}), **bearer}, body, answers)
 
-    def _headers(self, to: pb.ForwardingInfo, content_type: str) -> dict[str, str]:
-        body = {"Content-Type": content_type, "Content-Encoding": "gzip"}
+    def _headers(
+        self, to: pb.ForwardingInfo, content_type: str = "", gzipped: bool = True
+    ) -> dict[str, str]:
+        body = {"Content-Type": content_type} if content_type else {}
+        body |= {"Content-Encoding": "gzip"} if content_type and gzipped else {}
         own = {protocol.API_KEY_HEADER: key} if (key := self._key()) else {}
         return {**to.extra_request_headers, **own, **body}
 

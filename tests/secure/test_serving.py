@@ -1,6 +1,7 @@
 """Cohorts over HTTP: dropouts, repeats, malformed calls, and what is stored."""
 
 import concurrent.futures
+import functools
 import json
 import random
 import signal
@@ -80,9 +81,12 @@ def test_our_devices_reproduce_the_corpus_under_masks(tmp_path, name):
     clients = json.loads((case.folder / "round-1" / "examples.json").read_text())
     files = list(write_clients(tmp_path / "data", clients).iterdir())
 
-    with concurrent.futures.ThreadPoolExecutor(5) as pool, serving(run, 5) as server:
+    with concurrent.futures.ThreadPoolExecutor(5) as pool, serving(run, 5, api_key="k") as server:
         try:
-            done = [pool.submit(run_device, server.url, POPULATION, f, 1, stop=stop) for f in files]
+            take_part = functools.partial(
+                run_device, server.url, POPULATION, api_key="k", stop=stop
+            )
+            done = [pool.submit(take_part, file, 1) for file in files]
             assert [each.result(PATIENCE) for each in done] == [1] * 5
         finally:
             stop.set()
