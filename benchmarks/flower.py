@@ -16,6 +16,8 @@ from benchmarks.timing import REPEATS, best, command
 # Flower reads these as it loads. With the last, Ray keeps to loopback.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+# By default Ray's workers give way to every other process.
+os.environ["RAY_worker_niceness"] = "0"
 
 Results = Sequence[tuple[list[np.ndarray], int]]
 
@@ -55,7 +57,7 @@ def _ways(rule: str, results: Results, tolerate: float) -> Iterator[Callable[[],
 
 
 def time_simulation(scratch: pathlib.Path, clients: int, rounds: int) -> list[float]:
-    """Returns when each round of the light clients ended, in seconds since the engine started."""
+    """Returns when each round of the light clients ended, in seconds."""
     (home := scratch / "home").mkdir()
     # Without this file Ray asks each cloud's metadata server where it runs, even with reports off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -82,7 +84,7 @@ def _simulate(clients: int, rounds: int) -> None:
 
     def count(replies, _):
         assert len(replies) == clients
-        times.append(time.perf_counter() - began)
+        times.append(time.perf_counter())
         return MetricRecord()
 
     @server.main()
@@ -91,7 +93,6 @@ def _simulate(clients: int, rounds: int) -> None:
         strategy = FedAvg(fraction_evaluate=0, train_metrics_aggr_fn=count, **everyone)
         strategy.start(grid, ArrayRecord(light_clients.initial_weights()), rounds)
 
-    began = time.perf_counter()
     # Its default is two cores for each client.
     one_core = {"client_resources": {"num_cpus": 1, "num_gpus": 0}}
     run_simulation(server, client, clients, backend_config=one_core)

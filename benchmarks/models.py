@@ -95,23 +95,21 @@ def round_beside_flower(
 
 
 def model_simulation(scratch: pathlib.Path) -> Iterator[Row]:
-    """100 light clients a round, beside Flower's simulation engine."""
-    clients, rounds, ours = 100, 10, []
+    """100 light clients a round, beside Flower's simulation engine, without start-up."""
+    clients, rounds, ours = 100, 7, []
     fedbeam.init_run(
         run := scratch / "run", model=light_clients.initial_weights(), min_clients=clients
     )
-    simulate, began = fedbeam.simulate, time.perf_counter()  # Neither side's imports are timed.
-    simulate(
+    fedbeam.simulate(
         run,
         train=light_clients.train,
         clients=clients,
         rounds=rounds,
-        on_round=lambda _: ours.append(time.perf_counter() - began),
+        on_round=lambda _: ours.append(time.perf_counter()),
     )
     theirs = flower.time_simulation(scratch, clients, rounds)
     each = (statistics.median(np.diff(ends)) for ends in (ours, theirs))
     yield speedup(f"`simulate`, a round of {clients} light clients", *each, "Flower", 3)
-    yield speedup(f"The same, {rounds} rounds with start-up", ours[-1], theirs[-1], "Flower", None)
 
 
 def model_memory(scratch: pathlib.Path) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Evaluation while `simulate` or `watch` trains."""
+"""Evaluation while `simulate`, `watch` or `serve` trains."""
 
 import json
 import threading
@@ -36,13 +36,15 @@ def curve(run):
     return {each.round: each.metrics["w"] for each in fedbeam.status(run).evaluations}
 
 
-@pytest.mark.parametrize("verb", ["watch", "simulate"])
+@pytest.mark.parametrize("verb", ["watch", "serve", "simulate"])
 def test_every_nth_round_is_evaluated_and_a_failure_stops_nothing(run, verb):
     notes, seen = [], []
     how = {"rounds": 5, "evaluate": score, "evaluate_every": 2, "on_evaluation": seen.append}
 
     if verb == "watch":
         fedbeam.watch(run, 1, on_warning=notes.append, **how)
+    elif verb == "serve":
+        fedbeam.serve(run, goal=1, port=0, on_warning=notes.append, **how)
     else:
         fedbeam.simulate(run, train=max, clients=1, on_setback=notes.append, **how)
 
