@@ -26,6 +26,7 @@ from .reporting.results import load_result as load_result
 from .reporting.status import status as status
 from .serving.serve import serve as serve
 from .steps.check import check as check
+from .steps.configure import configure as configure
 from .steps.expire import expire as expire
 from .steps.init import init_run as init_run
 

@@ -1,7 +1,6 @@
 """Evaluates the models of past rounds, by an evaluation plan or by a function."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,15 +19,14 @@ from fedbeam.runs import evaluations, records
 from fedbeam.runs.evaluations import Evaluation
 from fedbeam.runs.history import Rounds, select_savepoints
 from fedbeam.runs.run import Run
-from fedbeam.steps.check import Source, read_plan, read_source
+from fedbeam.steps.check import Source, find_checkpoint, read_plan, read_source
 from fedbeam.steps.evaluate import Evaluator, evaluate_by_function, evaluation_state
 from fedbeam.steps.init import init_run
-from fedbeam.storage import Folder, Location, StorageOptions, open_folder
+from fedbeam.storage import Folder, Location, StorageOptions
 from fedbeam.transforms.evaluate import EvaluateByFunction, EvaluateRounds
 from fedbeam.user_code import pickle_function
 
 _LOG = logging.getLogger(__name__)
-_INITIAL = "initial.ckpt"
 
 Evaluate = Callable[[Weights], Mapping[str, Any]]
 """Takes what `load_weights` gives, and returns metrics."""
@@ -143,9 +141,7 @@ def _evaluate_function(
 
 
 def _read_initial(plan: Source, checkpoint: Source | None, options: StorageOptions) -> Tensors:
-    if checkpoint is None and isinstance(plan, str | os.PathLike):
-        beside = open_folder(os.path.dirname(plan) or ".", options)
-        checkpoint = beside / _INITIAL if beside.exists(_INITIAL) else None
+    checkpoint = find_checkpoint(plan, checkpoint, options)
     if checkpoint is None:
         return {}
     data, name = read_source(checkpoint, "checkpoint", options)

@@ -14,6 +14,7 @@ from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress
 from fedbeam.runs import commits, paths
 from fedbeam.runs.attempts import Attempt
+from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, read_shards, select_rounds
 from fedbeam.runs.records import Commit, Fingerprints, Parent
@@ -21,6 +22,8 @@ from fedbeam.runs.run import Run, run_folder
 from fedbeam.runs.uploads import count_clients, cut_into_shards
 from fedbeam.steps import spending
 from fedbeam.steps.rereading import reread
+from fedbeam.steps.round import open_config
+from fedbeam.steps.settings import FOR_NOISE
 from fedbeam.steps.tasks import library_versions, load_server_step, load_task, read_cohort_keys
 from fedbeam.storage import Folder, Listing, Location, StorageOptions
 
@@ -69,21 +72,22 @@ def fork(
     parent = Run.open(run, storage_options)
     folder = run_folder(parent.open_beside(new))
     _check(parent, folder, round, redo=bool(exclude))
-    config = parent.config()
+    then = _config_at(parent, round)
+    config = _with_present_limits(then, parent.config())
     child = _earlier_try(parent, folder, round)
     if child is None:
         if folder.exists(paths.RUN):
             raise commits.already_a_run(folder)
         commits.require_free(folder, config)
     files = _read_state(parent, round)
-    files |= {name: parent.read_task(name) for name in (paths.PLAN, paths.CLIENT_PLAN)}
+    files |= {name: parent.read_task(name, then) for name in (paths.PLAN, paths.CLIENT_PLAN)}
     versions, origin = (
-        library_versions(load_server_step(parent)),
+        library_versions(load_server_step(parent, then)),
         Parent(str(parent), parent.info.id),
     )
     spent = None
     if config.task.noise and child is None:
-        event = spending.next_event(load_task(parent, config, round, None), files)
+        event = spending.next_event(load_task(parent, then, round, None), files)
         spent = spending.inherit(parent, config, event, folder, round - 1)
     create = functools.partial(
         commits.create_run, folder, config, files, versions, round - 1, origin, spent
@@ -115,6 +119,23 @@ def fork(
     return ForkResult(str(folder), round + 1, redone, _distance(parent, commit, child, redone))
 
 
+def _config_at(parent: Run, round: int) -> RoundConfig:
+    """Returns the config that a round ran under, or that the open one would."""
+    if not parent.is_committed(round):
+        return open_config(parent, round)
+    try:
+        config = parent.commit(round).config
+    except CorruptRunError:  # This round's commit may be the damaged one.
+        config = parent.commit(round - 1).config
+    return config if config.revision else parent.first_config
+
+
+def _with_present_limits(then: RoundConfig, now: RoundConfig) -> RoundConfig:
+    """Returns a fork's first config. Going back brings no earlier budget back."""
+    limits = {name: getattr(now.settings, name) for name in FOR_NOISE if then.task.noise}
+    return RoundConfig(then.task, dataclasses.replace(then.settings, **limits))
+
+
 def _earlier_try(parent: Run, folder: Folder, round: int) -> Run | None:
     """Returns the run in the folder, if it is this same fork and has not gone on."""
     if not folder.exists(paths.RUN):
@@ -137,7 +158,7 @@ def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
             "parent's noise again, and the two models' difference would have none. Start a new "
             "run, with a new seed, from the exported weights."
         )
-    if redo and parent.config().task.noise:
+    if redo and parent.commit(round).config.task.noise:
         raise RunError(
             f"The run {parent} adds noise. A second release from round {round}'s uploads would "
             "spend their privacy twice, and the same noise would expose the excluded client. "

@@ -22,6 +22,7 @@ from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, round_result
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import list_uploads
+from fedbeam.steps.round import open_config
 from fedbeam.steps.schedule import require_due
 from fedbeam.steps.spending import require_budget
 from fedbeam.storage import Location, StorageOptions, open_folder
@@ -149,8 +150,9 @@ def _begin(
             f"Round {round} of {run} is not open yet. Run round {open_round} first."
         )
     try:
-        if round == open_round:
-            if run.config().task.noise:
+        while round == open_round:
+            config = open_config(run, round)
+            if config.task.noise:
                 require_budget(run, round)
             folder = run.uploads(round) if updates is None else run.open_beside(updates)
             listing = list_uploads(folder)
@@ -158,7 +160,9 @@ def _begin(
                 lineage.require_uncounted(run, round, folder, listing)
             if goal is not None or deadline is not None:
                 require_due(run, round, listing, exclude, goal, deadline)
-            return Attempt.begin(run, round, run.source_name(folder), listing, exclude)
+            if run.config() == config:  # Or else some uploads may be for the newer one.
+                source = run.source_name(folder)
+                return Attempt.begin(run, round, source, listing, exclude, config=config)
     except FedbeamError:
         if not run.is_committed(round):  # Or else a rival was faster, and expired its uploads.
             raise

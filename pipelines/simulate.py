@@ -23,11 +23,12 @@ from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher, cores
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
-from fedbeam.runs import commits, paths, records
+from fedbeam.runs import changes, commits, paths, records
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, list_uploads
 from fedbeam.steps.check import Source
+from fedbeam.steps.round import open_config
 from fedbeam.steps.spending import require_budget
 from fedbeam.storage import Folder, Location, StorageOptions
 from fedbeam.transforms.simulate import SimulateClients
@@ -131,12 +132,17 @@ def simulate(
             workers = start_workers(train, min(launcher.local_threads, clients))
             simulator = FunctionSimulator(stack.enter_context(workers), seed)
         for number in _rounds_to_run(opened, rounds, f"{rounds} {clients} {seed} {source}"):
-            require_budget(opened, number)
             sample = everyone.sample(clients, seed, number)
-            failures = _run_clients(opened, number, simulator, sample, launcher, progress)
+            uploads = [client.name + simulator.suffix for client in sample]
+            while True:
+                config = open_config(opened, number)
+                require_budget(opened, number)
+                failures = _run_clients(opened, number, simulator, sample, launcher, progress)
+                if not changes.is_renewed(opened, config) or opened.is_committed(number):
+                    break
+                opened.uploads(number).delete("", uploads)
             for line in _describe(number, failures):
                 on_setback(line)
-            uploads = [client.name + simulator.suffix for client in sample]
             results.append(_finish_round(opened, number, options, uploads, failures))
             on_round(results[-1])
             loop.after(number)

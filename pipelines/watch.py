@@ -19,6 +19,7 @@ from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
 from fedbeam.steps.check import Source
+from fedbeam.steps.round import open_config
 from fedbeam.steps.spending import require_budget
 from fedbeam.steps.tasks import load_server_step
 from fedbeam.storage import Location, StorageOptions
@@ -100,7 +101,8 @@ class Watcher:
         clock: Callable[[], float] = time.monotonic,
         health: Health | None = None,
     ) -> None:
-        if goal < (least := run.config().settings.min_clients):
+        self._config = run.config()
+        if goal < (least := self._config.settings.min_clients):
             raise UsageError(
                 f"The goal {goal} is below the run's --min-clients. Give {least} or more."
             )
@@ -139,7 +141,7 @@ class Watcher:
         while not stop.is_set():
             began = time.monotonic()
             try:
-                require_budget(self.run, self.round)
+                self._follow_config()
                 if self.due():
                     return self.finish_round()
                 self._monitor.health.succeeded()
@@ -164,7 +166,7 @@ class Watcher:
         self._uploads = count_clients(self._seen)
         self._monitor.health.set(open_round_uploads=self._uploads)
         overdue = self._deadline is not None and self._clock() - self._opened >= self._deadline
-        needed = self.run.config().settings.min_clients if overdue else self.goal
+        needed = max(self._config.settings.min_clients, 0 if overdue else self.goal)
         return self._uploads >= needed and self._seen != self._fell_short
 
     def finish_round(self) -> RoundResult:
@@ -180,6 +182,14 @@ class Watcher:
 
     def wait_for_uploads(self, stop: threading.Event, seconds: float) -> None:
         stop.wait(seconds)
+
+    def _follow_config(self) -> None:
+        """Takes up a change of the run's config, and raises BudgetError if no round is left."""
+        config = open_config(self.run, self.round)
+        if config != self._config:  # Uploads that fell short may do now.
+            self._config, self._fell_short = config, None
+        if config.task.noise:
+            require_budget(self.run, self.round)
 
     def _open(self, round: int) -> None:
         self.round, self._opened = round, self._clock()

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from fedbeam.cli.printing import byte_size, counted, metric_value, say, table
 from fedbeam.reporting.display import by_interest, main_metrics
+from fedbeam.reporting.privacy import describe_total
 
 if TYPE_CHECKING:
+    from fedbeam.privacy.accounting import Total
     from fedbeam.reporting.outliers import Outliers
     from fedbeam.reporting.results import LargestGroups
     from fedbeam.reporting.status import Rejections, RoundUploads, Status
+    from fedbeam.runs.changes import PastChange
     from fedbeam.runs.evaluations import Evaluation
     from fedbeam.runs.history import RoundResult
 
@@ -23,6 +26,7 @@ _UPLOAD_COLUMNS = ("client", "verdict", "bytes", "reason")
 
 
 _METRICS_SHOWN, _REASONS_SHOWN, _CONCERNS_SHOWN = 4, 10, 5
+_CHANGES_SHOWN = 10
 _WIDEST_CELL, _WIDEST_LINE, _WIDEST_BAR = 32, 300, 30
 
 
@@ -37,6 +41,8 @@ def round_lines(result: "RoundResult") -> list[str]:
     if more := len(rejected[_REJECTIONS_SHOWN:]):
         rows.append((f"and {more:,} more", f"see `fedbeam status RUN --round {result.round}`"))
     rows += [(name, metric_value(value)) for name, value in result.metrics.items()]
+    if result.commit.spent:
+        rows.append(("privacy", describe_total(result.commit.spent.total)))
     return [_round_line(result), *table([*rows, *file_rows(result)], indent="  ")]
 
 
@@ -66,6 +72,7 @@ def round_json(result: "RoundResult") -> dict[str, Any]:
         "seconds": result.commit.seconds,
         "committed_at": result.commit.committed_at,
         "replayable": result.commit.replayable,
+        "epsilon": result.commit.spent.total.epsilon if result.commit.spent else None,
     }
 
 
@@ -158,6 +165,8 @@ def status_lines(status: "Status") -> Iterator[str]:
         yield f"Forked from {parent.url} after round {status.info.first_round}"
     sections = [
         _round_lines(status) if status.rounds else ["No round is committed yet."],
+        change_lines(status.changes[-_CHANGES_SHOWN:]),
+        privacy_lines(status.privacy),
         [f"Round {each.round}: {each.text}" for each in status.concerns[-_CONCERNS_SHOWN:]],
         *map(_group_lines, status.results),
         _rejection_lines(status.rejections),
@@ -169,6 +178,21 @@ def status_lines(status: "Status") -> Iterator[str]:
     ]
     for lines in filter(None, sections):
         yield from ("", *lines)
+
+
+def privacy_lines(total: "Total | None") -> list[str]:
+    if total is None:
+        return []
+    lines = [f"Privacy: {describe_total(total)}."]
+    if total.not_covered and total.epsilon is not None:
+        lines += ["These have no noise, and the guarantee does not cover them:"]
+        lines += [f"  {name}" for name in total.not_covered]
+    return lines
+
+
+def change_lines(changes: Sequence["PastChange"]) -> list[str]:
+    rows = [(each.round, each.made_at[:16], "; ".join(each.notes)) for each in changes]
+    return table([("from round", "changed at (UTC)", "change"), *rows]) if rows else []
 
 
 def evaluation_lines(evaluations: Sequence["Evaluation"]) -> list[str]:
@@ -190,6 +214,8 @@ def status_json(status: "Status") -> dict[str, Any]:
         "round": status.round,
         "rounds": rounds,
         "waiting": status.waiting,
+        "privacy": status.privacy and dataclasses.asdict(status.privacy),
+        "changes": list(map(dataclasses.asdict, status.changes)),
         "opened_at": status.opened_at,
         "concerns": list(map(dataclasses.asdict, status.concerns)),
         "evaluations": list(map(dataclasses.asdict, status.evaluations)),
@@ -234,9 +260,10 @@ def _shortened(text: str, width: int) -> str:
 def _round_lines(status: "Status") -> list[str]:
     names = main_metrics((each.metrics for each in status.rounds), _METRICS_SHOWN)
     for_krum = _krum_counts(status)
+    changed = {each.round for each in status.changes}
     rows = [
         (
-            each.round,
+            f"{each.round}*" if each.round in changed else each.round,
             each.accepted,
             *(getattr(each.commit.counts, count) for count in for_krum),
             each.commit.counts.rejected,

@@ -46,9 +46,12 @@ class Chart:
 
 
 def draw(
-    own: Mapping[str, Curve], parent: Mapping[str, Curve], marked_rounds: Sequence[int]
+    own: Mapping[str, Curve],
+    parent: Mapping[str, Curve],
+    marked_rounds: Sequence[int],
+    changed_rounds: Sequence[int] = (),
 ) -> Chart:
-    """Returns a chart of a run's curves over its parent's, with a line at each marked round."""
+    """Returns a chart of a run's curves over its parent's, with a line at each given round."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()  # A user's own style might want LaTeX.
         matplotlib.rcParams.update(_STYLE)  # type: ignore[arg-type]
@@ -62,6 +65,8 @@ def draw(
             legend.append((label or "this run", colour))
         for round in marked_rounds:
             axes.axvline(round, color="#c22f3e", linewidth=0.8, linestyle=":", zorder=1)
+        for round in changed_rounds:
+            axes.axvline(round, color="#57606a", linewidth=0.8, linestyle="--", zorder=1)
         _choose_ticks(axes, [v for c in (*own.values(), *parent.values()) for v in c.values()])
         drawing = io.StringIO()
         no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])

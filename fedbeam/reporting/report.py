@@ -13,6 +13,7 @@ from fedbeam.errors import FedbeamError, RunError, UsageError
 from fedbeam.reporting import charts
 from fedbeam.reporting.display import by_interest, curves, main_metrics, tells_quality
 from fedbeam.reporting.gaps import latest_by_name
+from fedbeam.reporting.privacy import describe_total, spell_epsilon
 from fedbeam.reporting.status import (
     RejectionTally,
     list_concerns,
@@ -20,11 +21,13 @@ from fedbeam.reporting.status import (
     read_largest_groups,
     read_results,
 )
+from fedbeam.runs.changes import list_changes
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, committed_rounds
 from fedbeam.runs.lineage import ancestors, run_name
 from fedbeam.runs.records import RunInfo
 from fedbeam.runs.run import Run
+from fedbeam.steps.spending import read_total
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.text import printable
 
@@ -53,6 +56,7 @@ _MOVED = Topic(_ROUNDS, "How far the model moved", "L2 distance from the round b
 _PARTICIPATION = Topic(_ROUNDS, "Participation", "accepted uploads")
 _REJECTIONS = Topic(_ROUNDS, "Rejections", "uploads that were not counted")
 _LEFT_OUT = Topic(_ROUNDS, "Left out by Krum", "accepted uploads that were far from the others")
+_EPSILON = Topic(_ROUNDS, "Privacy spent", "epsilon so far")
 _THROUGHPUT = Topic(_ROUNDS, "Throughput", "uploads a second")
 _TIME = Topic(_ROUNDS, "Time", "seconds from listing to commit")
 
@@ -145,7 +149,10 @@ def report(
     shown = rejections[:_REASONS_SHOWN]
     drawn_over = _parent_history(line, parent)
     drawn, listed = _choose_metrics(history, drawn_over)
+    changes = list_changes(opened)
     page = _template().render(
+        privacy=read_total(opened),
+        changes=changes,
         info=opened.info,
         config=opened.config(),
         lineage=_lineage(line),
@@ -166,6 +173,7 @@ def report(
             drawn_over,
             drawn,
             [concern.round for concern in concerns[-_CONCERNS_SHOWN:]],
+            [change.round for change in changes],
         ),
         rejections=shown if client_names else [dataclasses.replace(g, clients=[]) for g in shown],
         other_rejections=sum(group.count for group in rejections[_REASONS_SHOWN:]),
@@ -213,11 +221,15 @@ def _choose_metrics(
 
 
 def _charts(
-    history: History, parent: History | None, metrics: list[Topic], marked_rounds: list[int]
+    history: History,
+    parent: History | None,
+    metrics: list[Topic],
+    marked_rounds: list[int],
+    changed: list[int],
 ) -> list[tuple[Topic, charts.Chart]]:
     own, inherited = history.curves(metrics), parent.curves(metrics) if parent else {}
     return [
-        (topic, charts.draw(own.get(topic, {}), inherited.get(topic, {}), marked_rounds))
+        (topic, charts.draw(own.get(topic, {}), inherited.get(topic, {}), marked_rounds, changed))
         for topic in own | inherited
     ]
 
@@ -242,6 +254,7 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(count="{:,}".format, printable=printable, words=_JOINT.split)
+    environment.filters.update(total=describe_total, epsilon=spell_epsilon)
     page = importlib.resources.files("fedbeam.reporting") / "report.html"
     return environment.from_string(page.read_text("utf-8"))
 
@@ -254,6 +267,7 @@ def _round_values(result: RoundResult) -> Iterator[tuple[Topic, str, float | Non
     yield _REJECTIONS, "excluded", counts.excluded
     if (own := result.commit.config.settings.model) and own.aggregate == "krum":
         yield _LEFT_OUT, "", counts.left_out
+    yield _EPSILON, "", result.commit.spent.total.epsilon if result.commit.spent else None
     yield _THROUGHPUT, "", (counts.accepted + counts.rejected) / seconds if seconds else None
     yield _TIME, "", seconds
 

@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from fedbeam.errors import CorruptRunError, StorageError
+from fedbeam.privacy.accounting import Total
 from fedbeam.reporting.display import first_non_finite
 from fedbeam.reporting.gaps import find_gaps
+from fedbeam.reporting.privacy import divisor_signs
+from fedbeam.runs.changes import PastChange, list_changes
 from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.evaluations import Evaluation, list_evaluations, read_evaluation
 from fedbeam.runs.expiry import Expiry
@@ -27,6 +30,7 @@ from fedbeam.runs.records import Commit, RunInfo
 from fedbeam.runs.run import Run
 from fedbeam.runs.stalls import Stall, commit_time, spell_duration, stall_age
 from fedbeam.runs.uploads import client_name, count_clients, list_waiting
+from fedbeam.steps.spending import read_total
 from fedbeam.storage import Location, StorageOptions
 
 if TYPE_CHECKING:
@@ -87,6 +91,9 @@ class Status:
     evaluations: list[Evaluation]
     results: list["LargestGroups"]
     """For analytics, the largest groups of each of the last round's tables."""
+    privacy: Total | None
+    """`None` for a run with no noise."""
+    changes: list[PastChange]
 
 
 def status(run: Location, *, all: bool = False, storage_options: StorageOptions = None) -> Status:
@@ -128,6 +135,8 @@ def status(run: Location, *, all: bool = False, storage_options: StorageOptions 
         concerns=[*list_concerns(opened, rounds, evaluations), *_find_stall(opened, commits)],
         evaluations=evaluations,
         results=read_largest_groups(opened, rounds, _GROUPS_SHOWN),
+        privacy=read_total(opened, commits[-1]),
+        changes=list_changes(opened),
     )
 
 
@@ -291,6 +300,7 @@ def _signs(result: RoundResult, usual_move: float) -> dict[str, str]:
             f"{counts.rejected:,} of {read:,} uploads were rejected. "
             f"See `fedbeam status RUN --round {result.round}`."
         )
+    signs |= divisor_signs(result.commit)
     for name, value in result.metrics.items():
         if found := first_non_finite(value):
             verb = "holds" if isinstance(value, list) else "is"

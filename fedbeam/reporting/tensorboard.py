@@ -14,6 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from fedbeam.errors import StorageError, UsageError
 from fedbeam.formats.tfrecord import encode_record
+from fedbeam.privacy.accounting import round_up
 from fedbeam.reporting.display import curves
 from fedbeam.reporting.status import read_many
 from fedbeam.runs.evaluations import list_evaluations, read_evaluation
@@ -88,6 +89,11 @@ class EventFiles:
             "fedbeam/seconds": commit.seconds,
             "fedbeam/moved": commit.moved,
         }
+        if commit.spent:
+            total = commit.spent.total
+            # An event holds a float32, which must not round epsilon down.
+            values["fedbeam/epsilon"] = total.epsilon and round_up(total.epsilon * (1 + 1e-7), 6)
+            values["fedbeam/rounds_left"] = total.rounds_left
         return _scalars(round, commit.committed_at, values)
 
     def _write(self, subfolder: str, first: int, records: list[bytes]) -> None:

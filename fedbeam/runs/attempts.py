@@ -64,6 +64,7 @@ class Attempt:
         exclude: Collection[str] = (),
         left_out: Collection[str] = (),
         inputs: RoundInputs | None = None,
+        config: RoundConfig | None = None,
     ) -> "Attempt":
         """Cuts the listing into shards, draws a seed, and stores both.
 
@@ -75,11 +76,13 @@ class Attempt:
             exclude: Clients to leave out, as a user names them.
             left_out: Paths to leave out.
             inputs: What the round starts from, if not from the run's last state.
+            config: The one that was in force before the listing; by default the run's.
 
         Raises:
             NotReadyError: There are too few uploads.
         """
-        config, inputs = run.config(), inputs or run.inputs(round)
+        config = config or run.config()
+        inputs = inputs or run.inputs(round, config)
         if source == paths.uploads(round):
             left_out = [*left_out, *inputs.stale]
         shards = cut_into_shards(listing, exclude, config.settings.shard_size, left_out)

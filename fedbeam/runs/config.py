@@ -14,6 +14,7 @@ FEATURES = frozenset(
         "size-checks",
         "secure-aggregation",
         "analytics",
+        "changes",
         "privacy-total",
         "max-participations",
         "model",
@@ -97,6 +98,8 @@ class RoundConfig:
 
     task: TaskInfo
     settings: Settings
+    revision: int = 0
+    """How many changes the run has had."""
 
     def describe(self) -> str:
         """Returns the task and how it is trained, in a few words."""
@@ -129,6 +132,7 @@ class RoundConfig:
         optional = {
             "secure-aggregation": self.is_masked,
             "analytics": self.task.analytics,
+            "changes": self.revision,
             "model-noise": own and own.noise_multiplier,
             "privacy-total": self.task.noise,
             "max-participations": self.settings.max_participations,

@@ -11,8 +11,6 @@ from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name
 from fedbeam.storage import Folder
 
-_TABLES = f"{paths.PRIVATE}/participations"
-
 
 def read(run: Run, table: StoredFile | None) -> Participations:
     return Participations.decode(run.read(table)) if table else Participations.empty()
@@ -21,7 +19,7 @@ def read(run: Run, table: StoredFile | None) -> Participations:
 def write(folder: Folder, round: int, counts: Participations) -> StoredFile:
     """Stores a table under a name of its own, where it means nothing until a commit names it."""
     data = counts.encode()
-    file = StoredFile.of(f"{paths.numbered(_TABLES, round)}/{records.new_id()}", data)
+    file = StoredFile.of(f"{paths.numbered(paths.PARTICIPATIONS, round)}/{records.new_id()}", data)
     folder.write(file.path, data)
     return file
 
@@ -54,6 +52,6 @@ def delete_old(run: Run, round: int) -> None:
 
     The one before it stays, for a fork or a rival that has just read the last commit.
     """
-    for number in paths.numbers(run.folder.children(_TABLES)):
+    for number in paths.numbers(run.folder.children(paths.PARTICIPATIONS)):
         if number < round - 1:
-            run.folder.delete(paths.numbered(_TABLES, number))
+            run.folder.delete(paths.numbered(paths.PARTICIPATIONS, number))

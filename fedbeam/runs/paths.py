@@ -1,17 +1,20 @@
 """Where everything lies in a run folder. docs/run-folder.md describes the format."""
 
+import posixpath
 from collections.abc import Iterable
 
 RUN = "run.json"
 UPLOADS = "uploads"
 CLIENTS = "clients"
 ROUNDS = "rounds"
+CHANGES = f"{ROUNDS}/changes"
 PRIVATE = "private"
 ATTEMPTS = f"{PRIVATE}/attempts"
 COHORTS = f"{PRIVATE}/cohorts"
 EXPIRED = f"{PRIVATE}/expired"
 IMPORTS = f"{PRIVATE}/imports"
 LATE = f"{PRIVATE}/late.json"
+PARTICIPATIONS = f"{PRIVATE}/participations"
 SCRATCH = f"{PRIVATE}/scratch"
 SOURCES = f"{PRIVATE}/sources"
 STALL = f"{PRIVATE}/stall.json"
@@ -49,6 +52,20 @@ def numbers(names: Iterable[str]) -> list[int]:
 
 def commit(round: int) -> str:
     return f"{numbered(ROUNDS, round)}/commit.json"
+
+
+def change(revision: int) -> str:
+    return f"{numbered(CHANGES, revision)}.json"
+
+
+def changed_task(sha256: str) -> str:
+    """Returns where a change keeps a plan, or what clients get of one."""
+    return f"{CHANGES}/{sha256}"
+
+
+def replaced(path: str, sha256: str) -> str:
+    """Returns where a published file stays, once a change has put another in its place."""
+    return posixpath.join(posixpath.dirname(path), f"replaced-{sha256}")
 
 
 def uploads(round: int) -> str:

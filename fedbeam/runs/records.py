@@ -171,6 +171,32 @@ class RoundInputs:
     imported: bool = False
     stale: list[str] = dataclasses.field(default_factory=list)
     """Uploads that were trained on the state that an import replaced."""
+    revision: int = 0
+    """That of the run's config, at the time of an import."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """One of rounds/changes/. The last holds all that a round needs of those before it."""
+
+    config: RoundConfig
+    round: int
+    """The one that was open."""
+    made_at: str
+    notes: list[str]
+    """What changed, in words. A change that only repeats a missed one has none."""
+    features: list[str]
+    values: dict[str, Any]
+    """Those that it set in the state."""
+    task: Files
+    """The plan and the clients' plan, where they are not the first commit's."""
+    inputs: Files
+    """What `round` starts from, if not from the commit before it."""
+    edited: int
+    """The last revision that made files for `round`, or 0."""
+    renewed: int
+    """The last revision that replaced what the clients of `round` train on, or 0."""
+    total: Total | None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,13 +3,22 @@
 import bisect
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 import msgspec
 
 from fedbeam.errors import CorruptRunError, MissingFileError, RunError, UsageError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
-from fedbeam.runs.records import ClientConfig, Commit, RoundInputs, RoundRecord, RunInfo, StoredFile
+from fedbeam.runs.records import (
+    Change,
+    ClientConfig,
+    Commit,
+    RoundInputs,
+    RoundRecord,
+    RunInfo,
+    StoredFile,
+)
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 
 
@@ -41,6 +50,15 @@ class Run:
 
     def config(self) -> RoundConfig:
         """Returns the config of the open round. A past round's is in its commit."""
+        revision = _last_of(0, lambda number: self.folder.exists(paths.change(number)))
+        return self.change(revision).config if revision else self.first_config
+
+    def change(self, revision: int) -> Change:
+        path = paths.change(revision)
+        return records.load_with_hash(self._read_first_of([path]), Change, self.folder.locate(path))
+
+    @property
+    def first_config(self) -> RoundConfig:
         task = self.info.plan or self.info.model
         if task is None:
             raise records.damaged(self.folder.locate(paths.RUN))
@@ -55,12 +73,7 @@ class Run:
 
     def last_round(self) -> int:
         """Returns the last committed round. Commits have no gaps, so a binary search finds it."""
-        first, reach = self.info.first_round, 1
-        while self.is_committed(first + reach):
-            reach *= 2
-        unknown = range(first + reach // 2 + 1, first + reach)
-        found = bisect.bisect(unknown, False, key=lambda round: not self.is_committed(round))
-        last = unknown.start - 1 + found
+        last = _last_of(self.info.first_round, self.is_committed)
         # A lost commit must not pass for the end of the run, or its round would be done again.
         signs = (paths.commit(last + 2), paths.published(last + 1, paths.METRICS))
         if any(map(self.folder.exists, signs)):
@@ -93,13 +106,20 @@ class Run:
         staged = f"{staging_folder(commit)}/{name}"
         return self._verified(file, self._read_first_of([file.path, staged, file.path]))
 
-    def read_task(self, name: str = paths.PLAN) -> bytes:
-        """Returns the plan or model.json; or, given `CLIENT_PLAN`, what clients get of it."""
-        return self.read_output(self.commit(self.info.first_round), name)
+    def read_task(self, name: str = paths.PLAN, config: RoundConfig | None = None) -> bytes:
+        """Returns the plan or model.json; or, given `CLIENT_PLAN`, what clients get of it.
+
+        That is under a config, by default the open round's.
+        """
+        first, file = self.commit(self.info.first_round), self._changed_task(name, config)
+        return self.read(file) if file else self.read_output(first, name)
+
+    def task_file(self, name: str, config: RoundConfig) -> StoredFile:
+        return self._changed_task(name, config) or self.commit(self.info.first_round).outputs[name]
 
     def client_config(self) -> ClientConfig:
         """Returns what a model run's clients need beside the model's file."""
-        if self.config().settings.model is None:
+        if self.info.model is None:
             raise UsageError(
                 f"{self} runs a plan, whose own graph does the training. Give its clients' "
                 "examples with --data, or start a run with `fedbeam init --model`."
@@ -116,15 +136,13 @@ class Run:
             )
         return self.read_record(commit.record, RoundRecord)
 
-    def inputs(self, round: int) -> RoundInputs:
+    def inputs(self, round: int, config: RoundConfig | None = None) -> RoundInputs:
         """Returns what a committed round started from, or what the open one starts from."""
         if self.is_committed(round):
             if (commit := self.commit(round)).imported:
                 return RoundInputs(commit.inputs, imported=True)
-        elif self.folder.exists(path := paths.import_record(round)):
-            return records.load_with_hash(
-                self.folder.read(path), RoundInputs, self.folder.locate(path)
-            )
+        elif replaced := self._replaced_inputs(round, (config or self.config()).revision):
+            return replaced
         outputs = self.commit(round - 1).outputs
         return RoundInputs({name: file for name, file in outputs.items() if paths.is_state(name)})
 
@@ -145,11 +163,27 @@ class Run:
         folder = open_folder(location, self.folder.options) if same else folder
         return folder.avoiding(self.folder, paths.OWN)
 
+    def _changed_task(self, name: str, config: RoundConfig | None) -> StoredFile | None:
+        revision = (config or self.config()).revision
+        return self.change(revision).task.get(name) if revision else None
+
+    def _replaced_inputs(self, round: int, revision: int) -> RoundInputs | None:
+        """Returns what an import or a change made for the open round, whichever came last."""
+        imported, change = None, self.change(revision) if revision else None
+        if self.folder.exists(path := paths.import_record(round)):
+            data, where = self.folder.read(path), self.folder.locate(path)
+            imported = records.load_with_hash(data, RoundInputs, where)
+        if not (change and change.round == round and change.inputs):
+            return imported
+        if imported and imported.revision >= change.edited:
+            return imported
+        return RoundInputs(change.inputs, True, imported.stale if imported else [])
+
     def _migrate(self, commit: dict) -> None:
         if "config" not in commit:  # In format 1, every round ran under the run's settings.
             onednn = commit.get("versions", {}).get("TF_ENABLE_ONEDNN_OPTS") == "1"
             settings = dataclasses.replace(self.info.settings, outlier_factor=None, onednn=onednn)
-            config = RoundConfig(self.config().task, settings)
+            config = RoundConfig(self.first_config.task, settings)
             commit.update(config=msgspec.to_builtins(config), uploads=commit.get("uploads") or "")
 
     def _read_first_of(self, places: list[str]) -> bytes:
@@ -163,13 +197,25 @@ class Run:
 
     def _verified(self, file: StoredFile, data: bytes) -> bytes:
         if records.sha256(data) != file.sha256:
-            raise records.damaged(self.folder.locate(file.path))
+            with contextlib.suppress(MissingFileError):
+                data = self.folder.read(paths.replaced(file.path, file.sha256))
+            if records.sha256(data) != file.sha256:
+                raise records.damaged(self.folder.locate(file.path))
         return data
 
 
 def staging_folder(commit: Commit) -> str:
     """Returns where a commit's outputs wait to be published."""
     return f"{paths.attempt(commit.round, commit.attempt)}/outputs/{commit.execution}"
+
+
+def _last_of(first: int, exists: Callable[[int], bool]) -> int:
+    """Returns the last of some numbers that have no gaps."""
+    reach = 1
+    while exists(first + reach):
+        reach *= 2
+    unknown = range(first + reach // 2 + 1, first + reach)
+    return unknown.start - 1 + bisect.bisect(unknown, False, key=lambda number: not exists(number))
 
 
 def _migrate_info(info: dict) -> None:

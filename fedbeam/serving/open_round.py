@@ -12,13 +12,15 @@ from isal import igzip
 from fedbeam.engine.validation import validate
 from fedbeam.errors import DataError, RoundClosedError
 from fedbeam.reporting.health import Health
-from fedbeam.runs import paths, records
+from fedbeam.runs import changes, paths, records
+from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import clients_in, count_clients, list_waiting
 from fedbeam.serving.keys import digest, is_token, new_token
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.secure_round import CohortSettings, SecureRound
 from fedbeam.serving.spools import SpoolFile
+from fedbeam.steps.round import open_config
 from fedbeam.steps.tasks import load_task
 
 Result = TypeVar("Result")
@@ -51,15 +53,19 @@ class OpenRound:
         health: Health,
         cohorts: CohortSettings,
     ) -> None:
-        self.number, self.task, self.config = number, task, run.config()
-        self._inputs, self._health = run.inputs(number), health
-        inputs = self._inputs.files
-        # It survives a restart, or devices would take part twice. An import makes a new one.
-        self.id = records.sha256(records.dump([run.info.id, number, inputs[paths.SAVEPOINT]]))[:32]
-        self.inbox = Inbox(run, number, goal)
+        self.number, self.task, self.config = number, task, open_config(run, number)
+        self._inputs, self._health = run.inputs(number, self.config), health
+        inputs, goal = self._inputs.files, max(goal, self.config.settings.min_clients)
+        # It survives a restart, or devices would take part twice. An import makes a new one, and
+        # so does a change that replaces their files.
+        start = [run.info.id, number, run.inputs(number, run.first_config).files[paths.SAVEPOINT]]
+        change = run.change(self.config.revision) if self.config.revision else None
+        start += [change.renewed] if change and change.round == number and change.renewed else []
+        self.id = records.sha256(records.dump(start))[:32]
+        self.inbox = Inbox(run, number, goal, self.config)
         self.run = run
         self._files = {name: file for name, file in inputs.items() if paths.is_for_clients(name)}
-        self._files[paths.PLAN] = run.commit(run.info.first_round).outputs[paths.CLIENT_PLAN]
+        self._files[paths.PLAN] = run.task_file(paths.CLIENT_PLAN, self.config)
         self._cached: dict[tuple[str, bool], bytes] = {}
         for name in self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}:
             data = self._cached[name, False] = run.read(self._files[name])
@@ -137,8 +143,8 @@ class Inbox:
     It is shut before the round lists its uploads, so each one that it took is counted.
     """
 
-    def __init__(self, run: Run, round: int, goal: int) -> None:
-        self._run, self._round, self._goal = run, round, goal
+    def __init__(self, run: Run, round: int, goal: int, config: RoundConfig) -> None:
+        self._run, self._round, self._goal, self._config = run, round, goal, config
         self._changed = threading.Condition()
         self._room = 0
         self._writing: set[str] = set()
@@ -176,6 +182,7 @@ class Inbox:
                     folder.write(name, upload)
                 else:  # Another server may have the same client.
                     is_ours = folder.create(name, upload)
+                self._require_current(name, is_ours)
                 self._stored.add(name)
                 self._failed.discard(name)
                 self.acknowledged.update([name] if is_ours else [])
@@ -195,8 +202,13 @@ class Inbox:
                 raise RoundClosedError(f"Round {self._round} is closed.")
             self._room -= clients
             self._writing.add(holder)
+
+        def note_stored(name: str) -> None:
+            self._require_current(name, is_ours=True)
+            stored.append(name)
+
         try:
-            yield stored.append
+            yield note_stored
         finally:
             with self._changed:
                 self._room += 0 if stored else clients
@@ -225,6 +237,12 @@ class Inbox:
         with self._changed:
             self._shut = True
             self._changed.wait_for(lambda: not self._writing)
+
+    def _require_current(self, name: str, is_ours: bool) -> None:
+        """Takes back an upload that came after a change had set aside those of its kind."""
+        if changes.is_renewed(self._run, self._config):
+            self._run.uploads(self._round).delete("", [name] if is_ours else [])
+            raise RoundClosedError(f"Round {self._round} has started again, with new files.")
 
     @contextlib.contextmanager
     def _reserve(self, name: str) -> Iterator[bool]:

@@ -1,6 +1,7 @@
 """Says whether a plan can run."""
 
 import contextlib
+import os
 import re
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -12,10 +13,12 @@ from fedbeam.errors import CheckpointError, MissingFileError, StorageError
 from fedbeam.storage import Location, StorageOptions, open_folder, read_file
 
 if TYPE_CHECKING:
-    from fedbeam.engine.plans.check import PlanReport
+    from fedbeam.steps.forecast import CheckedPlan
 
 Source: TypeAlias = Location | bytes | Message
 """A file's path or URL, or its content."""
+
+_INITIAL = "initial.ckpt"
 
 _OTHER_FILES = {
     r"\.data-[0-9]+-of-[0-9]+\Z": "a part of a TensorFlow bundle",
@@ -25,21 +28,50 @@ _OTHER_FILES = {
 
 
 def check(
-    plan: Source, *, phase: str | None = None, storage_options: StorageOptions = None
-) -> "PlanReport":
+    plan: Source,
+    *,
+    phase: str | None = None,
+    checkpoint: Source | None = None,
+    delta: float | None = None,
+    max_epsilon: float | None = None,
+    max_participations: int | None = None,
+    storage_options: StorageOptions = None,
+) -> "CheckedPlan":
     """Returns a description of a plan, with the fields of `fedbeam check --json`.
 
     Args:
         plan: A path, a URL, or the plan itself as bytes or a message.
         phase: The server phase, "v1" or "v2"; by default the latest that the plan has.
+        checkpoint: The state that tells what a plan with noise spends; by default the
+            initial.ckpt beside the plan.
+        delta, max_epsilon, max_participations: As for `init_run`, to see what they would allow.
         storage_options: Arguments for the fsspec file system.
 
     Raises:
         PlanError: The plan cannot run. The message says why.
     """
     from fedbeam.engine.plans.check import check_plan  # It imports TensorFlow.
+    from fedbeam.steps.forecast import forecast
 
-    return check_plan(read_plan(plan, phase, storage_options))
+    opened = read_plan(plan, phase, storage_options)
+    report = check_plan(opened)
+    source = find_checkpoint(plan, checkpoint, storage_options) if report.noise else None
+    state = None if source is None else read_source(source, "checkpoint", storage_options)
+    given = {"delta": delta, "max_epsilon": max_epsilon, "max_participations": max_participations}
+    try:
+        return forecast(opened, report, state, {k: v for k, v in given.items() if v is not None})
+    except CheckpointError:
+        if checkpoint is not None:
+            raise
+        return forecast(opened, report, None, {})  # The one beside it is another plan's.
+
+
+def find_checkpoint(plan: Source, given: Source | None, options: StorageOptions) -> Source | None:
+    """Returns the checkpoint that was given, or else the one that `compile` put beside the plan."""
+    if given is None and isinstance(plan, str | os.PathLike):
+        beside = open_folder(os.path.dirname(plan) or ".", options)
+        return beside / _INITIAL if beside.exists(_INITIAL) else None
+    return given
 
 
 def read_plan(source: Source, phase: str | None, storage_options: StorageOptions) -> Plan:

@@ -26,10 +26,12 @@ from fedbeam.errors import (
 )
 from fedbeam.runs import commits, lineage, participations, paths, records
 from fedbeam.runs.attempts import Attempt, FoldedRound, Partial, Shard, ShardUploads
+from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.history import encode_metrics
 from fedbeam.runs.records import Commit, RoundRecord, StoredFile, Verdicts
+from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, clients_in, require_true_name
-from fedbeam.steps import overflow, spending
+from fedbeam.steps import configure, overflow, spending
 from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
 
 
@@ -43,6 +45,12 @@ class RoundOutputs:
     moved: float | None
     left_out: list[str]
     """The accepted clients whose updates the aggregator chose not to use."""
+
+
+def open_config(run: Run, round: int, again: bool = False) -> RoundConfig:
+    """Returns the open round's config, once all that its changes need is in place."""
+    config = run.config()
+    return configure.settle(run, round, again) if config.revision else config
 
 
 def fold_shard(shard: Shard, earlier: Verdicts | None = None) -> Partial:
@@ -183,6 +191,7 @@ def commit(attempt: Attempt, partials: Sequence[Partial]) -> Commit:
         attempt.discard()
     if winner.spent and winner.spent.participations:
         participations.delete_old(run, attempt.round)
+    open_config(run, attempt.round + 1, again=True)
     return winner
 
 

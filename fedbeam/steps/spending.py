@@ -32,7 +32,10 @@ def read_total(run: Run, head: Commit | None = None) -> Total | None:
     head = head or run.head()
     if head.spent and head.config == config:
         return head.spent.total
-    event = _read_event(run, config, run.inputs(head.round + 1).files)
+    change = run.change(config.revision) if config.revision else None
+    if change and change.total and change.round == head.round + 1:
+        return change.total
+    event = _read_event(run, config, run.inputs(head.round + 1, config).files)
     return total_of(read_ledger(run, head), event, config)
 
 
@@ -69,7 +72,7 @@ def spend(
     """Returns what the attempt's commit must hold, or raises BudgetError."""
     run, round, config = attempt.run, attempt.round, attempt.config
     previous, settings = run.commit(round - 1), config.settings
-    event, before = task.event(_reader(run, attempt.inputs)), read_ledger(run, previous)
+    event, before = task.event(reader(run, attempt.inputs)), read_ledger(run, previous)
     ledger = before.add(event, settings.max_participations)
     if settings.max_epsilon and not ledger.is_within(settings.max_epsilon, settings.delta):
         raise _over_budget(run, round, total_of(before, event, config))
@@ -140,10 +143,10 @@ def _rebuild_ledger(run: Run, last: Commit) -> Ledger:
 def _read_event(run: Run, config: RoundConfig, state: Files) -> Event:
     from fedbeam.steps.tasks import load_task  # Most callers need no plan, and must be quick.
 
-    return load_task(run, config, 0, None).event(_reader(run, state))
+    return load_task(run, config, 0, None).event(reader(run, state))
 
 
-def _reader(run: Run, files: Files) -> Callable[[str], Buffer]:
+def reader(run: Run, files: Files) -> Callable[[str], Buffer]:
     return lambda name: run.read(files[name]) if name in files else b""
 
 

@@ -250,14 +250,16 @@ def load_plan(run: Run, config: RoundConfig | None = None) -> Plan:
     key = (config.task.sha256, config.settings.phase, config.settings.onednn)
     with _lock:
         if key not in _loaded:
-            _loaded[key] = open_plan(run.read_task(), key[1], f"The plan {key[0][:12]}")
+            _loaded[key] = open_plan(
+                run.read_task(config=config), key[1], f"The plan {key[0][:12]}"
+            )
             _loaded[key].onednn = config.settings.onednn
         return _loaded[key]
 
 
 def load_model(run: Run) -> Model:
     """Returns the description of a model run's model."""
-    key = run.config().task.sha256
+    key = run.first_config.task.sha256
     with _lock:
         if key not in _loaded:
             _loaded[key] = records.load(run.read_task(), Model, f"The model.json of {run}")

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 
 import fedbeam
 from fedbeam.cli import arguments as shared
+from fedbeam.cli import settings
 from fedbeam.cli.printing import byte_size, counted, say, say_json, table
+from fedbeam.reporting.privacy import describe_total, spell_epsilon
 
 if TYPE_CHECKING:
     from fedbeam.engine.graphs.noise import Noise
+    from fedbeam.steps.forecast import CheckedPlan
 
 EXAMPLE = "fedbeam check plan.pb"
 
@@ -17,6 +20,11 @@ EXAMPLE = "fedbeam check plan.pb"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("plan", metavar="PLAN", help="the plan's path or URL")
     shared.add_phase(parser)
+    privacy = parser.add_argument_group("to see what a plan with noise would spend")
+    privacy.add_argument(
+        "--checkpoint", metavar="C", help="its state (default: the initial.ckpt beside the plan)"
+    )
+    settings.add_budget(privacy)
     shared.add_json(parser)
     shared.add_storage_options(parser)
 
@@ -40,6 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         "state": [counted(len(report.state_tensors), "tensor")],
         "metrics": report.metrics,
         "noise": _describe(report.noise),
+        **(_privacy_sections(report) if report.noise else {}),
         "secure sums": secure,
         "select": ["slices are published with each client init"] if report.select else [],
     }
@@ -49,6 +58,18 @@ def run(arguments: argparse.Namespace) -> None:
         for index, line in enumerate(lines or ["none"])
     ]
     say(f"{arguments.plan} can run.", *table(rows, indent="  "))
+
+
+def _privacy_sections(report: "CheckedPlan") -> dict[str, list[str]]:
+    if report.privacy is None:
+        return {"privacy": ["its state tells what a round spends: give --checkpoint"]}
+    lines = [
+        f"epsilon {spell_epsilon(epsilon)} at delta {delta:g} after {counted(rounds, 'round')}"
+        for rounds, (epsilon, delta) in report.spent_after.items()
+    ]
+    if report.privacy.no_bound or report.privacy.max_epsilon:
+        lines.append(f"at the start: {describe_total(report.privacy)}")
+    return {"privacy": lines, "not covered": list(report.privacy.not_covered)}
 
 
 def _describe(noise: "Noise") -> list[str]:
