@@ -17,7 +17,7 @@ from benchmarks.timing import REPEATS, best, command
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 # By default Ray's workers give way to every other process.
-os.environ["RAY_worker_niceness"] = "0"
+os.environ.update(RAY_worker_niceness="0")
 
 Results = Sequence[tuple[list[np.ndarray], int]]
 
