@@ -110,6 +110,7 @@ bench: $(READY)
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.checkpoints.fuzz -max_total_time=600
+	$(BIN)/python -m tests.analytics.fuzz -max_total_time=600
 
 protos: $(TFF_READY)
 	$(TFF_BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedbeam/protos/*.proto

@@ -22,6 +22,8 @@ SUITES = {
     "buckets": ("buckets", CURRENT, PEERS),
     "secure_cohort": ("secure", CURRENT, PEERS),
     "secure_masks": ("secure", CURRENT),
+    "analytics": ("analytics", CURRENT),
+    "many_keys": ("analytics", CURRENT),
     "model_rounds": ("models", MODELS),
     "model_updates": ("models", CURRENT, PEERS),
     "robust_rounds": ("models", MODELS),

@@ -23,15 +23,15 @@ QUERY = {
     "sums": {"count": "int64", "seconds": "float64"},
 }
 _MEASURED_ROUND = """
-import resource, sys, fedbeam
-fedbeam.run_round(sys.argv[1], int(sys.argv[2]), sys.argv[3])
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+import re, sys, fedbeam
+fedbeam.run_round(sys.argv[1])
+print(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 """
 
 
 def write_reports(folder: pathlib.Path, numbers: np.ndarray) -> None:
     """Writes a report for each row of key numbers."""
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     for client, row in enumerate(numbers):
         tensors = {
@@ -92,14 +92,16 @@ def baseline(folder: pathlib.Path) -> pa.Table:
 
 
 def analytics(scratch: pathlib.Path) -> Iterator[Row]:
-    uploads = scratch / "uploads"
-    write_reports(uploads, np.random.default_rng(0).zipf(1.2, (REPORTS, ROWS)) % 10_000_000)
+    uploads = scratch / "reports"
+    write_reports(uploads, np.random.default_rng(0).zipf(1.16, (REPORTS, ROWS)) % 10_000_000)
     runs = (start_run(scratch / f"run-{n}") for n in itertools.count())
     times: dict[str, list[tuple[float, float]]] = {"ours": [], "theirs": []}
     for run in itertools.islice(runs, REPEATS + 2):  # In turns, so that both meet the same load.
+        (run / "uploads").mkdir(exist_ok=True)
+        uploads = uploads.rename(run / "uploads" / "000001")
         for side in times:
             began = time.perf_counter(), time.process_time()
-            done = fedbeam.run_round(run, 1, uploads) if side == "ours" else baseline(uploads)
+            done = fedbeam.run_round(run) if side == "ours" else baseline(uploads)
             times[side].append((time.perf_counter() - began[0], time.process_time() - began[1]))
     assert len(fedbeam.load_result(run)["key"]) == len(done)
     (ours, our_cpu), (theirs, their_cpu) = (np.min(each[1:], axis=0) for each in times.values())
@@ -110,8 +112,9 @@ def analytics(scratch: pathlib.Path) -> Iterator[Row]:
 
 def many_keys(scratch: pathlib.Path) -> Iterator[Row]:
     keys = 10_000_000
-    write_reports(scratch / "1", np.random.default_rng(0).permutation(keys).reshape(2_000, -1))
-    run, began = start_run(scratch / "run"), time.perf_counter()
-    peak = 1024 * int(command(sys.executable, "-c", _MEASURED_ROUND, run, 1, scratch / "1"))
+    run, numbers = start_run(scratch / "run"), np.random.default_rng(0).permutation(keys)
+    write_reports(run / "uploads" / "000001", numbers.reshape(2_000, -1))
+    began = time.perf_counter()
+    peak = 1024 * int(command(sys.executable, "-c", _MEASURED_ROUND, run))
     figure = f"{peak / 1e6:.0f} MB, in {duration(time.perf_counter() - began)}"
     yield Row(f"Peak memory with {keys:,} keys, all in one process", figure, "1 GB", peak < 1e9)

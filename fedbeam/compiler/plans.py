@@ -1,7 +1,7 @@
 """From a TFF process to a plan and its initial checkpoint."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from fedbeam import checkpoints
 from fedbeam.compiler.checks import check_next, parts_of, refusing
@@ -13,6 +13,7 @@ from fedbeam.compiler.client import (
     as_preprocessing,
     example_selectors,
 )
+from fedbeam.compiler.compiled import CompiledPlan
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.process import (
     DistributeAggregateForm,
@@ -26,23 +27,9 @@ from fedbeam.compiler.v1 import add_v1_server
 from fedbeam.compiler.v2 import add_v2_server, check_has_v2_name
 from fedbeam.errors import PlanError, UsageError
 from fedbeam.protos import plan_pb2
-from fedbeam.storage import Location, open_folder
-
-PLAN_FILE = "plan.pb"
-CHECKPOINT_FILE = "initial.ckpt"
+from fedbeam.storage import Location
 
 _mapreduce = tff.backends.mapreduce
-
-
-class CompiledPlan(NamedTuple):
-    """A plan and its initial checkpoint."""
-
-    plan: plan_pb2.Plan
-    checkpoint: bytes
-
-    def save(self, folder: Location) -> None:
-        plan = self.plan.SerializeToString(deterministic=True)
-        open_folder(folder).write_all({PLAN_FILE: plan, CHECKPOINT_FILE: self.checkpoint})
 
 
 def compile_plan(

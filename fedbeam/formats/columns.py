@@ -1,6 +1,6 @@
 """A table's columns in memory: numbers in NumPy, and strings in Arrow, with no object for each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,14 @@ def string_parts(column: Column) -> tuple[np.ndarray, memoryview]:
     return bounds, memoryview(values if values and values.size else b"").cast("B")
 
 
+def count_bytes(column: Column) -> int:
+    """Returns a column's size in memory, in a way that no version of Arrow changes."""
+    if isinstance(column, np.ndarray):
+        return column.nbytes
+    bounds, _ = string_parts(column)
+    return bounds.nbytes + int(bounds[-1] - bounds[0])
+
+
 def to_content(column: Column) -> Content:
     """Returns a column as FCv1 stores it. The values are not copied."""
     if isinstance(column, np.ndarray):
@@ -62,6 +70,13 @@ def to_record(name: str, column: Column) -> list[Buffer]:
     """Returns the FCv1 record of a column, or of numbers in any shape."""
     shape = column.shape if isinstance(column, np.ndarray) else (len(column),)
     return fcv1.record(TensorSpec(name, dtype_of(column), shape), to_content(column))
+
+
+def drain(columns: dict[str, Column]) -> Iterator[Buffer]:
+    """Yields the records of columns, and frees each as soon as it has been taken."""
+    for name in list(columns):
+        yield from to_record(name, columns.pop(name))
+        pa.default_memory_pool().release_unused()
 
 
 def concatenate(columns: Sequence[Column]) -> Column:

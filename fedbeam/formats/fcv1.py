@@ -5,6 +5,7 @@ rejection quotes the file, because reasons are shown to people who may not see a
 """
 
 import dataclasses
+import io
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -276,8 +277,10 @@ def record(spec: TensorSpec, content: Sequence[Buffer]) -> list[Buffer]:
 
 
 def join(records: Iterable[Buffer]) -> bytes:
-    """Returns the file that holds these records."""
-    return b"".join([MAGIC, *records, END])
+    """Returns the file that holds these records. It holds on to none of them meanwhile."""
+    file = io.BytesIO()
+    file.writelines(itertools.chain([MAGIC], records, [END]))
+    return file.getvalue()
 
 
 def encode(tensors: Mapping[str, np.ndarray | Sequence]) -> bytes:

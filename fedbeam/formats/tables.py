@@ -29,6 +29,7 @@ _LINES_BEFORE_HEADER, _HEAD_CHARACTERS, _MAX_CELLS = 20, 1 << 18, 1 << 25
 _WHOLE = re.compile(r"([+-]?[0-9]{1,20})(?:[.,]0{1,2})?")
 _REAL = re.compile(r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)", re.I)
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_TOTALS = ("Total", "TOTAL", "Grand Total")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -107,10 +108,19 @@ def _read_csv(data: bytes, wanted: Mapping[str, TensorSpec] | None) -> dict[str,
         cause = "a cell that is too long" if "limit" in str(error) else "a misplaced quote"
         raise DataError(f"line {reader.line_num} has {cause}") from None
     dtypes = {name: wanted[name].dtype if wanted else _guess(cells[name]) for name in cells}
-    return {
-        name: columns.from_array(_parse(cells.pop(name), name, dtype, separator, lines))
-        for name, dtype in dtypes.items()
-    }
+    found = {name: _parse(cells.pop(name), name, dtypes[name], separator, lines) for name in dtypes}
+    if len(lines) > 2 and _ends_in_total(found.values()):
+        raise DataError(f"line {lines[-1]} is the total of those above it. Delete that row")
+    return {name: columns.from_array(array) for name, array in found.items()}
+
+
+def _ends_in_total(table: Collection[np.ndarray]) -> bool:
+    with np.errstate(all="ignore"):
+        return any(each[-1] in _TOTALS for each in table if each.dtype == STRING) and any(
+            each[-1] and math.isclose(each[-1], each[:-1].sum(dtype=float), rel_tol=1e-6)
+            for each in table
+            if each.dtype != STRING
+        )
 
 
 def _decode(data: bytes) -> str:

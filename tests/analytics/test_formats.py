@@ -135,6 +135,7 @@ FAULTY = {
     "range": (CSV.replace("3000", str(2**31)), "beyond the range of int32"),
     "short": (CSV[:-3], "line 4 has 2 cells"),
     "quote": (CSV.replace("NA", '"NA'), "misplaced quote"),
+    "total": (CSV + "Total,2999,3.625\n", "line 5 is the total"),
     "joined": (CSV + CSV, "line 5 repeats the header"),
     "rows": ("word,count,seconds" + "\n" * 4 * MAX_ROWS, "more than 1,048,576 rows"),
     "null": (as_parquet(TABLE | {"word": ["café", None, "b"]}), "word has missing values"),

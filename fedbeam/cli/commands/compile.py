@@ -16,7 +16,7 @@ from fedbeam.errors import UsageError
 
 EXAMPLE = (
     "fedbeam compile examples/digits.py:process --preprocess examples/digits.py:preprocess "
-    "--out build/digits\n  fedbeam compile query.toml --out build/words"
+    "--out build/digits\n  fedbeam compile examples/words.toml --out build/words"
 )
 
 

@@ -7,6 +7,7 @@ partition in the order of the shards, and releases it. The merge sees only the r
 import contextlib
 import functools
 import itertools
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -33,14 +34,15 @@ from fedbeam.privacy.seeds import Seed
 BATCH_BYTES = 4 << 20
 """A fold groups its uploads whenever it has this much of their columns."""
 PARTITION_BYTES = 24 << 20
-"""The most that a partition should have of the partials."""
+"""About the most groups that a fold holds, or that a partition is given."""
 _BATCH_UPLOADS = 1 << 14
 _MAX_BLOCKS, _MAX_PARTITIONS = 256, 1 << 14
 _DOMAIN_ROW_BYTES = 32
 
-_INDEX_BYTES = 8 * (_MAX_BLOCKS + 2)
-"""A partial starts with its number of blocks, and where each starts and the last one stops."""
 _OVERFLOWED = "overflowed"
+
+_Segment = tuple[str, list[int]]
+"""A file of blocks, and where each starts and the last one stops. A partial lists its segments."""
 
 
 class GroupByAggregator:
@@ -66,16 +68,7 @@ class GroupByAggregator:
 
     def merge(self, partials: Folded, count: int) -> Aggregate:
         """Returns the outputs as columns, with each table's rows sorted."""
-        files = [piece() for piece in self._pieces(partials)]
-        stored: dict[str, tuple[np.dtype, bytearray, bytearray]] = {}
-        for report in (ReportReader().open(partials.load(file)) for file in files):
-            for name, content in report.contents.items():
-                _, *parts = stored.setdefault(
-                    name, (report.specs[name].dtype, bytearray(), bytearray())
-                )
-                for part, more in zip(parts, content, strict=True):
-                    part += more
-        del report, content, parts, part, more
+        stored = _join_files(partials.load(piece()) for piece in self._pieces(partials))
         pa.default_memory_pool().release_unused()
 
         def take(name: str) -> Column:
@@ -115,21 +108,28 @@ class GroupByAggregator:
         return sorted(set(overflowed) - self._may_wrap)
 
     def _pieces(self, partials: Folded) -> list[Callable[[], str]]:
-        size = sum(size or 0 for size in partials.files.values())
+        segments: list[_Segment] = []
+        for partial in partials:
+            assert not isinstance(partial, Exception)
+            segments += json.loads(bytes(partial))
+        size = sum(bounds[-1] for _, bounds in segments)
         size += _DOMAIN_ROW_BYTES * sum(map(standing_size, self.query.tables))
         count = min(_count_partitions(size), _MAX_PARTITIONS)
-        return [
-            functools.partial(
-                partials.once, f"groups-{n}", functools.partial(self._reduce, partials, n, count)
-            )
-            for n in range(count)
-        ]
 
-    def _reduce(self, partials: Folded, partition: int, count: int) -> bytes:
+        def piece(n: int) -> str:
+            blocks = _read_blocks(partials, segments, n, count)
+            seed = partials.seed("release")
+            return partials.once(f"groups-{n}", lambda: self._reduce(blocks, seed, n, count))
+
+        return [functools.partial(piece, n) for n in range(count)]
+
+    def _reduce(
+        self, blocks: Iterable[tuple[Buffer, bool]], seed: Seed, partition: int, count: int
+    ) -> bytes:
         """Returns the released rows of one partition."""
         reader, records, overflowed = ReportReader(), [], set()
         found: list[list[Groups]] = [[] for _ in self.query.tables]
-        for block, is_shared in _read_blocks(partials, partition, count):
+        for block, is_shared in blocks:
             report = reader.open(block)
             for n, table in enumerate(self.query.tables):
                 rows = _from_report(report, n, table)
@@ -140,7 +140,7 @@ class GroupByAggregator:
             standing = standing_groups(table, domain, partition, count)
             rows, found[n] = Groups.concatenate([*standing, *found[n]]), []
             numbers, keys, size = number_groups(rows.keys, len(rows))
-            generator = Generator(partials.seed("release"), f"{n}: {partition} of {count}")
+            generator = Generator(seed, f"{n}: {partition} of {count}")
             with np.errstate(all="ignore"):
                 groups, too_large = total(table, keys, numbers, rows.totals, size)
                 groups, too_wide = release(table, groups, generator)
@@ -160,10 +160,13 @@ class _GroupFold:
         self._shapes: list[tuple[str, list[Any]]] = [(t.sources[0].name, []) for t in query.tables]
         self._groups: list[list[Groups]] = [[] for _ in query.tables]
         self._overflowed: set[str] = set()
-        self._waiting_bytes = self._added = self._in_round = 0
+        self._segments: list[_Segment] = []
+        self._waiting_bytes = self._grouped_bytes = 0
+        self._added = 0
+        """Uploads since the last segment."""
 
     def read(self, uploads: Uploads) -> Iterable[Any]:
-        self._in_round = uploads.in_round
+        self._uploads = uploads
         return uploads
 
     def add(self, update: Update) -> None:
@@ -180,12 +183,19 @@ class _GroupFold:
         self._waiting_bytes, self._added = size, self._added + 1
         if size >= BATCH_BYTES or not self._added % _BATCH_UPLOADS:
             self._group_batch()
+            if self._grouped_bytes >= PARTITION_BYTES:
+                self._store_segment()
 
     def finish(self) -> tuple[Buffer, list[str]]:
         self._group_batch()
-        size = sum(c.nbytes for parts in self._groups for part in parts for c in part.columns)
-        needed = _count_partitions(size * self._in_round // self._added)
-        count = min(needed, _MAX_BLOCKS)
+        if self._added:
+            self._store_segment()
+        return json.dumps(self._segments).encode(), self._aggregator.unforgiven(self._overflowed)
+
+    def _store_segment(self) -> None:
+        """Stores the groups so far, in as many blocks as the round is likely to have partitions."""
+        likely = self._grouped_bytes * self._uploads.in_round // self._added
+        count = min(_count_partitions(likely), _MAX_BLOCKS)
         split = [[_split(parts.pop(0), count) for _ in list(parts)] for parts in self._groups]
         blocks = [
             fcv1.join(
@@ -195,10 +205,9 @@ class _GroupFold:
             )
             for b in range(count)
         ]
-        del split
-        bounds = itertools.accumulate(map(len, blocks), initial=_INDEX_BYTES)
-        index = np.array([count, *bounds], "<u8").tobytes().ljust(_INDEX_BYTES, b"\0")
-        return b"".join([index, *blocks]), self._aggregator.unforgiven(self._overflowed)
+        bounds = list(itertools.accumulate(map(len, blocks), initial=0))
+        self._segments.append((self._uploads.keep(b"".join(blocks)), bounds))
+        self._grouped_bytes = self._added = 0
 
     def _group_batch(self) -> None:
         query, domains = self._query, self._aggregator.domains
@@ -217,6 +226,7 @@ class _GroupFold:
             sizes = [shape[0] for shape in shapes] if size is None else [size] * len(shapes)
             groups, overflowed = contribute(table, joined, sizes, domains[n], self._generator)
             self._groups[n].append(groups)
+            self._grouped_bytes += sum(map(columns.count_bytes, groups.columns))
             self._overflowed |= overflowed
             shapes.clear()
         self._waiting_bytes = 0
@@ -235,17 +245,29 @@ def _split(groups: Groups, count: int) -> list[Groups]:
     return [ordered[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
-def _read_blocks(partials: Folded, partition: int, count: int) -> Iterator[tuple[Buffer, bool]]:
+def _read_blocks(
+    partials: Folded, segments: Sequence[_Segment], partition: int, count: int
+) -> Iterator[tuple[Buffer, bool]]:
     """Yields the blocks with a partition's rows, each with whether it has rows of others too."""
     ranges, shared = [], []
-    indexes = partials.read([(name, 0, _INDEX_BYTES) for name in partials.files])
-    for name, index in zip(partials.files, indexes, strict=True):
-        blocks, *bounds = np.frombuffer(index, "<u8").tolist()
+    for name, bounds in segments:
+        blocks = len(bounds) - 1
         first = partition * blocks // count
         for block in range(first, first + max(blocks // count, 1)):
             ranges.append((name, bounds[block], bounds[block + 1] - bounds[block]))
             shared.append(blocks < count)
-    return zip(partials.read(ranges), shared, strict=True)
+    yield from zip(partials.read(ranges), shared, strict=True)
+
+
+def _join_files(files: Iterable[bytes]) -> dict[str, tuple[np.dtype, bytearray, bytearray]]:
+    """Returns the dtype and content of each column, joined over files of which it holds one."""
+    joined: dict[str, tuple[np.dtype, bytearray, bytearray]] = {}
+    for report in map(ReportReader().open, files):
+        for name, content in report.contents.items():
+            start = (report.specs[name].dtype, bytearray(), bytearray())
+            for part, more in zip(joined.setdefault(name, start)[1:], content, strict=True):
+                part += more
+    return joined
 
 
 def _to_records(groups: Groups, table: int) -> list[Buffer]:

@@ -6,6 +6,7 @@ tensors that the next round's parameters come from.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterator
 
 from fedbeam import checkpoints
@@ -80,9 +81,9 @@ class QueryPlan(V2Plan):
             both = {**old, **new, **_pick(state.savepoint, self.state)}
             return dataclasses.replace(step, savepoint=checkpoints.encode(both))
         kept = _pick(state.savepoint, self.state)
-        records = fcv1.Report.of(kept).records(kept)
-        for name, column in aggregate.totals.items():
-            records += columns.to_record(name, column)
+        records = itertools.chain(
+            fcv1.Report.of(kept).records(kept), columns.drain(aggregate.totals)
+        )
         return StepResult(fcv1.join(records), {}, None)
 
     def _prepare(self, savepoint: bytes, seed: Seed) -> State:
