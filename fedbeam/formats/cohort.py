@@ -17,6 +17,7 @@ from fedbeam.formats import safetensors
 from fedbeam.formats.update import Update
 
 _KEYS_HASH, _DEVICES = "cohort_keys_sha256", "cohort_devices"
+_MOST_TENSORS = 20_000  # Roughly: it bounds the header of a file that anyone may have written.
 _MASKED, _PLAIN = "masked/", "plain/"
 
 
@@ -83,7 +84,11 @@ def encode(
 def decode(upload: Buffer, read_keys: Callable[[str], bytes | None]) -> Cohort:
     """Returns the cohort in an upload, or raises DataError. `read_keys` takes a cohort's name."""
     is_safetensors = safetensors.is_safetensors(upload)
-    file = safetensors.SafetensorsReader().open(upload, checksum=True) if is_safetensors else None
+    file = (
+        safetensors.SafetensorsReader(_MOST_TENSORS).open(upload, checksum=True)
+        if is_safetensors
+        else None
+    )
     devices = file.metadata.get(_DEVICES, "") if file else ""
     if not (file and devices.isascii() and devices.isdigit() and len(devices) < 4):
         raise DataError(

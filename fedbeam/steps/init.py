@@ -8,7 +8,7 @@ from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators.masked import find_masked
 from fedbeam.engine.models.noise import find_ties
 from fedbeam.engine.plans import Plan
-from fedbeam.errors import PlanError, UsageError
+from fedbeam.errors import UsageError
 from fedbeam.formats.weights import Weights
 from fedbeam.privacy.accounting import Ledger
 from fedbeam.privacy.seeds import Seed
@@ -168,17 +168,6 @@ def plan_config(
 def import_savepoint(run: Run, savepoint: bytes) -> RoundInputs:
     """Makes the open round start from this savepoint. Uploads that it already has are excluded."""
     return commits.import_inputs(run, _prepare(load_plan(run), savepoint, "The imported state"))
-
-
-def refuse_secure_sums(plan: Plan, remedy: str) -> None:
-    """Raises a PlanError if the plan has a secure sum. `remedy` says how to allow it."""
-    for each in plan.aggregation.accumulators:
-        if each.secure:
-            raise PlanError(
-                f"{plan.name} promises its clients a secure sum of {each.source.name}, but "
-                "fedbeam would see each input in the clear. If the clients allow that, as "
-                f"simulated ones do, {remedy}."
-            )
 
 
 def _prepare(plan: Plan, savepoint: bytes, name: str) -> dict[str, Buffer]:

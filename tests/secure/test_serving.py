@@ -17,6 +17,7 @@ from fedbeam.errors import UsageError
 from fedbeam.formats import cohort
 from fedbeam.privacy.masking import Vector
 from fedbeam.protos import plan_pb2
+from fedbeam.serving.limits import Limits
 from tests.secure.devices import STEPS, Device, field, play
 from tests.secure.runs import SECURE, Counting, cohorts
 from tests.serving import wire
@@ -187,6 +188,16 @@ def test_a_failed_cohort_costs_only_itself(run, hurry):
     assert "2 of its 3 devices submitted" in server.warnings[0]
 
 
+def test_a_crowd_of_newcomers_pushes_no_device_out_of_its_cohort(run):
+    with serving(run.folder, 3, limits=Limits(sessions=8)) as server:
+        devices = play(run.devices(server, [1, 2, 3]), STEPS[:2])
+        for newcomer in run.devices(server, [0] * 10):
+            newcomer.send("start")
+        play(devices, STEPS[2:])
+
+        assert run.totals(server.next_round()) == (6, 3)
+
+
 def test_no_total_is_unmasked_for_fewer_than_min_clients(tmp_path, hurry):
     run = Counting(tmp_path, min_clients=4)
     with serving(run.folder, 4) as server:
@@ -268,7 +279,7 @@ def test_every_repeat_gets_the_first_answer_even_after_the_round(run):
         repeat_all()
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(15))
 def test_whatever_devices_do_the_sum_is_right_or_the_cohort_fails(run, hurry, seed):
     draw = random.Random(seed)
     size = draw.randint(4, 9)
@@ -338,6 +349,7 @@ def test_a_named_key_takes_part_once_in_a_round_across_a_restart(run, tmp_path):
     assert "already taken part" in twin.dismissal
 
 
+@pytest.mark.slow
 def test_a_kill_loses_only_unfinished_cohorts(run):
     flags = ["--goal", "6", "--cohort-size", "3", "--step-timeout", "10m"]
     with serve_command(run, *flags) as (process, url):

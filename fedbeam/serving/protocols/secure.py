@@ -6,12 +6,13 @@ device polls until the others have answered too. A repeated call gets the first 
 """
 
 import asyncio
+import collections
 import functools
 import hashlib
+import weakref
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-import cachetools
 from aiohttp import web
 from google.protobuf.message import Message
 
@@ -39,7 +40,7 @@ _UPLOAD = protocol.UPLOAD.format(resource="{part:masked|plain}-{token}")
 _POLL = f"/v1/{protocol.OPERATIONS}{{step:[0-3]}}-{{token}}"
 POLL_SECONDS = 0.25
 _MOST_ANSWERS = 16
-_MEMBERS_PER_SESSION = 0.25  # A member keeps the shares that it was sent, about 10 kB.
+_SESSIONS_PER_MEMBER = 4  # A member keeps the shares that it was sent, about 10 kB.
 _BAD_TOKEN = "The token is unknown, used or expired."
 
 
@@ -51,8 +52,10 @@ class SecureProtocol:
 
     def __init__(self, state: ServerState, signer: keys.Signer) -> None:
         self._state, self._signer = state, signer
-        self._most = max(int(state.limits.sessions * _MEMBERS_PER_SESSION), 1000)
-        self._members: cachetools.LRUCache[str, Member] = cachetools.LRUCache(self._most)
+        self._most = state.limits.sessions // _SESSIONS_PER_MEMBER + 1
+        # A member is known while it is among the latest, and always while a cohort holds it.
+        self._members: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
+        self._recent: collections.deque[Member] = collections.deque(maxlen=self._most)
         self._lobby: Lobby | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -236,10 +239,11 @@ class SecureProtocol:
         is_open = round and id and id[: -keys.TOKEN_DIGITS] == aggregation == round.id
         if round and round.secure and id and is_open and id not in self._members:
             if self._lobby is None or self._lobby.round is not round:
-                self._lobby = Lobby(self._state, round, self._spawn, self._most // 2)
+                self._lobby = Lobby(self._state, round, self._spawn, self._most)
             limits = {"masked": round.secure.masked_limit, "plain": round.secure.plain_limit}
-            self._members[id] = Member(id, self._device(request, id), limits)
-            self._lobby.admit(self._members[id])
+            member = self._members[id] = Member(id, self._device(request, id), limits)
+            self._recent.append(member)
+            self._lobby.admit(member)
         return self._caller(request, "authorization")
 
     def _caller(self, request: web.Request, purpose: str) -> Member:
