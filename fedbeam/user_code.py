@@ -23,9 +23,24 @@ ONE_AT_A_TIME = threading.Lock()
 """Held while a job's worker calls a user's function, which may keep its model in a global."""
 
 
+def is_own_file(filename: str) -> bool:
+    """Whether code from this file is the user's: no library's, and none that AutoGraph wrote."""
+    return not filename.startswith(_LIBRARIES) and "__autograph_generated" not in filename
+
+
 def summarize_error(error: BaseException) -> str:
     """Returns the error on one line of bounded length."""
     return textwrap.shorten(f"{type(error).__name__}: {error}", 600).rstrip(".:")
+
+
+def explain_error(error: BaseException, remedy: str) -> str:
+    """Returns the error's summary and the remedy, or the real cause where its text hides that."""
+    if "capture an EagerTensor" in str(error):
+        return (
+            "TensorFlow cannot put into a graph a lookup table, variable or Keras layer that was "
+            "made outside it. Make it inside the function that uses it."
+        )
+    return f"{summarize_error(error)}. {remedy}"
 
 
 @contextlib.contextmanager
@@ -39,7 +54,7 @@ def running_user_code(what: str, raises: type[FedbeamError] = FedbeamError) -> I
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-        raise raises(f"{what} failed{place}: {summarize_error(error)}. Mend that code.") from None
+        raise raises(f"{what} failed{place}: {explain_error(error, 'Mend that code.')}") from None
 
 
 def pickle_function(function: Callable, with_its_module: bool = False) -> bytes:

@@ -9,9 +9,10 @@ import logging
 import os
 import resource
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+from fedbeam.cli import user_warnings
 
 # Beam imports these where they are installed, for its cloud connectors.
 _UNUSED_BY_DIRECT_JOBS = ("apitools", "azure", "boto3", "google.api_core")
@@ -19,9 +20,8 @@ _OPEN_FILES = 65_536
 
 
 def silence_logs() -> None:
-    """Drops the libraries' warnings and logs, which are for their own developers."""
-    if not sys.warnoptions:
-        warnings.simplefilter("ignore")
+    """Drops the libraries' logs, and the warnings that are for their own developers."""
+    user_warnings.show_only_users_warnings()
     logging.getLogger().addHandler(logging.NullHandler())
     # Beam logs a traceback for each error that it also raises.
     logging.getLogger("apache_beam").setLevel(logging.CRITICAL)
@@ -101,7 +101,7 @@ def _importing_tensorflow(unused: Iterable[str]) -> Iterator[None]:
     with _muted_stderr(), _importing_quickly(unused):
         yield
     # It has a handler of its own, and TFF's secure aggregator sets off dozens of its errors.
-    logging.getLogger("tensorflow").addFilter(lambda record: False)
+    logging.getLogger("tensorflow").addFilter(user_warnings.filter_tensorflow_log)
 
 
 @contextlib.contextmanager

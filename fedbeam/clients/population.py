@@ -15,6 +15,7 @@ from fedbeam.runs.uploads import check_client_name, list_uploads
 from fedbeam.storage import Folder
 
 _MOST_CLIENTS = 10_000_000
+_MOST_SHARDS = 100_000
 _SUFFIX = re.compile(r"\.(tfrec|(tf_?)?records?)(\.(gz|gzip|zlib))?\Z", re.IGNORECASE)
 _SHARD = re.compile(r"[-_]([0-9]{1,9})-of-([0-9]{1,9})(?=(\.[^/]*)?\Z)")
 _COMPRESSED = re.compile(r"\.(gz|gzip|zlib)\Z", re.IGNORECASE)
@@ -75,13 +76,13 @@ def find_population(data: Folder, collections: Sequence[str]) -> Population:
         own = files.setdefault(_client_of(path[len(folder) :]) or "", {})
         own.setdefault(folders[folder], []).append(path)
     clients = [
-        Client(name, {uri: order_shards(shards, f" in {data}") for uri, shards in own.items()})
+        Client(name, {uri: _order_shards(shards, f" in {data}") for uri, shards in own.items()})
         for name, own in files.items()
     ]
     return Population(clients, sorted(set(found) - set(paths)))
 
 
-def order_shards(paths: Sequence[str], place: str = "") -> list[str]:
+def _order_shards(paths: Sequence[str], place: str) -> list[str]:
     """Returns one client's files in order: a whole file, or all shards of one, as Beam names them.
 
     Raises:
@@ -106,6 +107,15 @@ def order_shards(paths: Sequence[str], place: str = "") -> list[str]:
                 "Add it, or remove the others."
             )
     return [parts[index] for index in sorted(parts)]
+
+
+def all_shards(path: str) -> list[str]:
+    """Returns the names of all shards of the same file, given one. Any other name stands alone."""
+    match = _SHARD.search(path)
+    if not match or not 0 < int(match[2]) <= _MOST_SHARDS:
+        return [path]
+    before, after = path[: match.start(1)], path[match.end(1) :]
+    return [f"{before}{index:0{len(match[1])}d}{after}" for index in range(int(match[2]))]
 
 
 def _shard_of(path: str) -> tuple[int, int]:

@@ -104,6 +104,21 @@ def _shared_threads_switches() -> list[ctypes.c_bool]:
     return switches
 
 
+def load_graph(definition: bytes) -> tf.Graph:
+    """Returns a serialized `GraphDef` as a graph on which only `make_callable` works.
+
+    Unlike `import_graph_def`, it makes no Python object for each op, which takes most of the time.
+    """
+    from tensorflow.python.client import pywrap_tf_session as c_api
+    from tensorflow.python.framework import c_api_util
+
+    graph, options = tf.Graph(), c_api_util.ScopedTFImportGraphDefOptions()
+    with graph._c_graph.get() as own, c_api_util.tf_buffer(definition) as buffer:
+        results = c_api.TF_GraphImportGraphDefWithResults(own, buffer, options.options)
+    c_api.TF_DeleteImportGraphDefResults(results)
+    return graph
+
+
 def make_callable(
     session: tf.compat.v1.Session,
     feeds: Sequence[str],

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import METRICS, STATE, tensor_specs, unplaced
 from fedbeam.errors import FedbeamError, PlanError
-from fedbeam.user_code import summarize_error
+from fedbeam.user_code import explain_error
 
 _SIGNATURE = "(state@SERVER, data@CLIENTS) -> (state@SERVER, metrics@SERVER)"
 
@@ -17,7 +17,6 @@ Block: TypeAlias = tff.framework.ComputationBuildingBlock
 def check_next(computation: tff.Computation) -> None:
     """Raises a PlanError unless the computation has the form of one round."""
     _check_signature(computation.type_signature)
-    _check_is_tensorflow(computation, "next")
     block = tff.framework.to_call_dominant(computation.to_building_block())
     intrinsics = list(parts_of(block, tff.framework.Intrinsic))
     for intrinsic in intrinsics:
@@ -29,6 +28,13 @@ def check_next(computation: tff.Computation) -> None:
     if not any(intrinsic.intrinsic_def().aggregation_kind for intrinsic in intrinsics):
         raise no_aggregation_error()
     _check_one_trip(block)
+
+
+def is_one_shot(value: object) -> bool:
+    """Whether this is a computation of client data alone, which keeps no state."""
+    parameter = value.type_signature.parameter if isinstance(value, tff.Computation) else None
+    is_empty = isinstance(parameter, tff.StructType) and not tff.structure.flatten(parameter)
+    return not is_empty and _is_at(parameter, tff.CLIENTS)
 
 
 def check_initialize(initialize: tff.Computation, state_type: tff.Type) -> None:
@@ -45,7 +51,6 @@ def check_initialize(initialize: tff.Computation, state_type: tff.Type) -> None:
             f"initialize returns the state {signature.result}, which does not fit next's first "
             f"argument, {state_type}. Make the two types the same."
         )
-    _check_is_tensorflow(initialize, "initialize")
 
 
 @contextlib.contextmanager
@@ -56,7 +61,7 @@ def refusing(what: str, remedy: str) -> Iterator[None]:
     except FedbeamError:
         raise
     except Exception as error:
-        raise PlanError(f"{what}: {summarize_error(error)}. {remedy}") from error
+        raise PlanError(f"{what}: {explain_error(error, remedy)}") from error
 
 
 def no_aggregation_error() -> PlanError:
@@ -104,15 +109,6 @@ def _check_signature(signature: tff.FunctionType) -> None:
     tensor_specs(metrics, METRICS)
 
 
-def _check_is_tensorflow(computation: tff.Computation, role: str) -> None:
-    for part in parts_of(computation.to_building_block(), tff.framework.CompiledComputation):
-        if part.proto.HasField("xla"):
-            raise PlanError(
-                f"{role} holds a JAX computation, {part.type_signature}, and a plan holds only "
-                "TensorFlow graphs. Write that part with tff.tensorflow.computation."
-            )
-
-
 def _check_one_trip(block: Block) -> None:
     """Raises if a broadcast depends on an aggregate.
 
@@ -131,6 +127,14 @@ def _check_one_trip(block: Block) -> None:
             )
         if follows or any(kind.aggregation_kind for kind in kinds):
             aggregates.add(name)
+
+
+def check_one_shot(computation: tff.Computation) -> None:
+    if not _is_at(result := computation.type_signature.result, tff.SERVER):
+        raise PlanError(
+            f"The computation returns {result}, but a plan's results lie at the server. "
+            "Aggregate them, with tff.federated_sum for example."
+        )
 
 
 def _is_pair(tff_type: tff.Type | None) -> bool:

@@ -14,7 +14,7 @@ from fedbeam.compiler.checks import no_aggregation_error, refusing
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.graphs import inline, tensor_message
 from fedbeam.compiler.values import leaves, unplaced
-from fedbeam.engine.graphs.graph import node_name
+from fedbeam.engine.graphs.graph import Graph
 from fedbeam.errors import PlanError
 from fedbeam.protos import plan_pb2
 
@@ -24,6 +24,7 @@ Selectors: TypeAlias = Any
 EXAMPLES = tff.SequenceType(np.str_)
 _ROOT = "data"
 _LOG = logging.getLogger(__name__)
+_NO_TFLITE = "The plan has no TFLite graph, so Android devices cannot run it: %s"
 _EXTERNAL_DATASET = """
     name: 'ExternalDataset'
     input_arg { name: 'token' type: DT_STRING }
@@ -165,12 +166,16 @@ def add_tflite_graph(plan: plan_pb2.Plan) -> None:
     graph = tf.compat.v1.GraphDef.FromString(plan.client_graph_bytes.value)
     spec = plan.phase[0].client_phase.tensorflow_spec
     inputs = [spec.dataset_token_tensor_name, *(tensor.name for tensor in spec.input_tensor_specs)]
+    if "XlaCallModule" in Graph(graph).ops:
+        _LOG.warning(_NO_TFLITE, "its clients run JAX, which needs a TensorFlow that has XLA.")
+        return
+    # A device finds each tensor by its name in the plan, ":0" included.
     converter = tf.compat.v1.lite.TFLiteConverter(
         graph,
         input_tensors=None,
         output_tensors=None,
-        input_arrays_with_shape=[(node_name(name), []) for name in inputs],
-        output_arrays=[node_name(tensor.name) for tensor in spec.output_tensor_specs],
+        input_arrays_with_shape=[(name, []) for name in inputs],
+        output_arrays=[tensor.name for tensor in spec.output_tensor_specs],
     )
     converter.target_spec.supported_ops = {
         tf.lite.OpsSet.TFLITE_BUILTINS,
@@ -186,4 +191,4 @@ def add_tflite_graph(plan: plan_pb2.Plan) -> None:
                 "Grappler has lowered the form's conditionals to Switch and Merge. Compile the "
                 "process itself, or make the form with Grappler's function_optimization off."
             )
-        _LOG.warning("The plan has no TFLite graph, so Android devices cannot run it: %s", reason)
+        _LOG.warning(_NO_TFLITE, reason)

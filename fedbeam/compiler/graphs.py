@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.plan_parts import make_tensor_spec_from_tensor
-from fedbeam.engine.graphs.graph import Graph, node_name
+from fedbeam.engine.graphs.graph import CALL_OPS, NEEDING_IDENTITY, Graph, bodies, node_name
 from fedbeam.protos import plan_pb2, tensors_pb2
 
 
@@ -68,7 +68,53 @@ def needed_part(graph: tf.Graph, spec: plan_pb2.TensorflowSpec) -> tf.compat.v1.
     tensors = [tensor.name for tensor in [*spec.input_tensor_specs, *spec.output_tensor_specs]]
     needed = [spec.dataset_token_tensor_name, *tensors, *spec.target_node_names]
     nodes = [node_name(name) for name in needed if name]
+    if not spec.dataset_token_tensor_name:
+        return for_the_server(graph.as_graph_def(), nodes)
     return tf.compat.v1.graph_util.extract_sub_graph(graph.as_graph_def(), nodes)
+
+
+def for_the_server(
+    definition: tf.compat.v1.GraphDef, named: Iterable[str]
+) -> tf.compat.v1.GraphDef:
+    """Returns what the named ops and tensors need, in a form that is quick to load.
+
+    Each round loads it in a new process, which for thousands of tensors takes longer than running.
+    """
+    graph, kept = Graph(definition), {node_name(name) for name in named}
+    lean = tf.compat.v1.GraphDef(versions=definition.versions, library=definition.library)
+    passed_on: dict[str, str] = {}
+    for node in graph.dependencies(sorted(kept)):
+        sources = [passed_on.get(node_name(edge), edge) for edge in node.input]
+        edges = [
+            f"^{node_name(s)}" if e[0] == "^" else s
+            for e, s in zip(node.input, sources, strict=True)
+        ]
+        is_plain = node.op == "Identity" and len(edges) == 1 and node.name not in kept
+        if is_plain and graph.node(edges[0]).op not in NEEDING_IDENTITY:
+            passed_on[node.name] = edges[0]
+        else:
+            lean.node.append(node)
+            lean.node[-1].input[:] = edges
+            lean.node[-1].attr.pop("_class", None)  # It may name a node that was left out.
+    _call_by_name(lean)
+    return lean
+
+
+def _call_by_name(definition: tf.compat.v1.GraphDef) -> None:
+    """Spares each function the optimizer and the placer, which a `PartitionedCall` would run."""
+    signatures = {each.signature.name: each.signature for each in definition.library.function}
+    for function, nodes in bodies(definition):
+        renamed = {}
+        for node in nodes:
+            if node.op in CALL_OPS and not node.attr["f"].func.attr:
+                node.op = node.attr["f"].func.name
+                node.ClearField("attr")
+                for index, result in enumerate(signatures[node.op].output_arg):
+                    renamed[f"{node.name}:output:{index}"] = f"{node.name}:{result.name}:0"
+        if function is not None and renamed:
+            for node in nodes:
+                node.input[:] = [renamed.get(edge, edge) for edge in node.input]
+            function.ret.update({key: renamed.get(e, e) for key, e in function.ret.items()})
 
 
 def as_local(computation: tff.Computation) -> tff.Computation:
@@ -100,8 +146,12 @@ def inline(
             node.attr["shared_name"].s += f"_{name}".encode()
     if body.initialize_op:
         _initialize_before_use(Graph(graph), body.initialize_op)
-    results = list(_bound_names(body.result))
-    return tf.graph_util.import_graph_def(graph, inputs, results, name=name) or []
+    return tf.graph_util.import_graph_def(graph, inputs, result_names(body), name=name) or []
+
+
+def result_names(body: Any) -> list[str]:
+    """Returns the tensors that the `tensorflow` field of a serialized computation gives."""
+    return list(_bound_names(body.result))
 
 
 def evaluate(computation: tff.Computation) -> list[np.ndarray]:

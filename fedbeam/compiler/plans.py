@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedbeam import checkpoints
-from fedbeam.compiler.checks import check_next, parts_of, refusing
+from fedbeam.compiler.checks import check_next, is_one_shot, parts_of, refusing
 from fedbeam.compiler.client import (
     ClientWork,
     Selectors,
@@ -14,6 +14,7 @@ from fedbeam.compiler.client import (
     example_selectors,
 )
 from fedbeam.compiler.compiled import CompiledPlan
+from fedbeam.compiler.draws import check_draws_are_placed, split_off_draws
 from fedbeam.compiler.federated import WITHOUT_GRAPPLER, tff
 from fedbeam.compiler.process import (
     DistributeAggregateForm,
@@ -22,9 +23,12 @@ from fedbeam.compiler.process import (
     initial_tensors,
     next_and_initial,
     standard_next,
+    with_empty_state,
 )
+from fedbeam.compiler.review import review
 from fedbeam.compiler.v1 import add_v1_server
 from fedbeam.compiler.v2 import add_v2_server, check_has_v2_name
+from fedbeam.compiler.xla import holds_jax, without_jax
 from fedbeam.errors import PlanError, UsageError
 from fedbeam.protos import plan_pb2
 from fedbeam.storage import Location
@@ -43,7 +47,8 @@ def compile_plan(
     """Returns the plan and the initial checkpoint of a TFF process.
 
     Args:
-        source: A process, `initialize, next`, `form, initial_state`, or a function that gives one.
+        source: A process, `initialize, next`, `form, initial_state`, a computation of client data
+            alone, or a function that gives one of these.
         out: A folder in which to write plan.pb and initial.ckpt.
         phase: "v1" or "v2". By default V2 where the computation allows it, else V1.
         preprocess: Turns a dataset of serialized examples into next's client data.
@@ -88,6 +93,9 @@ def compile_next(
         preprocess = as_preprocessing(deserialized(preprocess), data_type)
         next_round = None
     computation = standard_next(computation, preprocess)
+    if holds_jax(computation):
+        computation, next_round = without_jax(computation), None
+    check_draws_are_placed(computation)
     chosen = example_selectors(computation.type_signature.parameter[1], selectors)
     try:
         plan, work = _server_side(computation, next_round, phase or "v2")
@@ -96,6 +104,7 @@ def compile_next(
             raise
         plan, work = _server_side(computation, next_round, "v1")
     add_client(plan, work, chosen)
+    review(plan)
     if tflite:
         add_tflite_graph(plan)
     return plan
@@ -106,7 +115,8 @@ def _as_computation(next_round: Any) -> tff.Computation:
         return _mapreduce.get_computation_for_map_reduce_form(next_round)
     if isinstance(next_round, DistributeAggregateForm):
         return _mapreduce.get_computation_for_distribute_aggregate_form(next_round)
-    return deserialized(next_round)
+    computation = deserialized(next_round)
+    return with_empty_state(computation) if is_one_shot(computation) else computation
 
 
 def _server_side(
@@ -122,11 +132,14 @@ def _server_side(
     )
     with refusing(f"TFF cannot make a {phase.upper()} plan of next", remedy):
         if phase == "v1":
-            if not isinstance(given, MapReduceForm):
-                given = _mapreduce.get_map_reduce_form_for_computation(
-                    computation, WITHOUT_GRAPPLER
-                )
-            return plan, add_v1_server(plan, given)
+            if isinstance(given, MapReduceForm):
+                return plan, add_v1_server(plan, given, given.type_signature)
+            split = split_off_draws(computation)
+            form = _mapreduce.get_map_reduce_form_for_computation(
+                split.rest if split else computation, WITHOUT_GRAPPLER
+            )
+            draw = split.draw if split else None
+            return plan, add_v1_server(plan, form, computation.type_signature, draw)
         for intrinsic in parts_of(computation.to_building_block(), tff.framework.Intrinsic):
             if intrinsic.intrinsic_def().aggregation_kind:
                 check_has_v2_name(intrinsic.uri)

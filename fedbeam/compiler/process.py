@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from fedbeam.compiler.checks import check_initialize, refusing
+from fedbeam.compiler.checks import check_initialize, check_one_shot, is_one_shot, refusing
 from fedbeam.compiler.federated import computation_pb2, temporary_runtime, tff
 from fedbeam.compiler.graphs import as_local, evaluate
 from fedbeam.compiler.values import STATE, tensor_specs, to_tensors, unplaced
+from fedbeam.compiler.xla import without_jax
 from fedbeam.engine.graphs.graph import Graph
 from fedbeam.errors import PlanError
 from fedbeam.user_code import running_user_code
@@ -22,7 +23,8 @@ DistributeAggregateForm = tff.backends.mapreduce.DistributeAggregateForm
 
 _ACCEPTED = (
     "Give a LearningProcess, an IterativeProcess, an (initialize, next) pair, a (form, initial "
-    "state) pair, or a function of no arguments that returns one of these."
+    "state) pair, a computation of client data alone, or a function of no arguments that returns "
+    "one of these."
 )
 
 
@@ -32,6 +34,8 @@ def next_and_initial(source: Any) -> tuple[Any, Any]:
         source = source.initialize, source.next
     if isinstance(source, tuple | list) and len(source) == 2:
         return _from_pair(*map(deserialized, source))
+    if is_one_shot(deserialized(source)):
+        return with_empty_state(deserialized(source)), ()
     if _is_next(deserialized(source)):
         raise PlanError(f"A {type(source).__name__} alone has no initial state. {_ACCEPTED}")
     if callable(source) and not isinstance(source, tf.Module):  # A Keras model is callable too.
@@ -48,6 +52,18 @@ def deserialized(value: Any) -> Any:
     if isinstance(message, computation_pb2.Computation) and message.type.HasField("function"):
         return tff.framework.deserialize_computation(message)
     return value
+
+
+def with_empty_state(one_shot: tff.Computation) -> tff.Computation:
+    """Returns a next computation whose metrics are the result of a computation of client data."""
+    check_one_shot(one_shot)
+    data_type = one_shot.type_signature.parameter
+
+    @tff.federated_computation(tff.FederatedType((), tff.SERVER), data_type)
+    def next_round(state: tff.Value, data: tff.Value) -> tuple[tff.Value, tff.Value]:
+        return state, one_shot(data)
+
+    return next_round
 
 
 def _from_pair(first: Any, second: Any) -> tuple[Any, Any]:
@@ -134,7 +150,7 @@ def initial_tensors(initial: Any, state_type: tff.Type) -> dict[str, np.ndarray]
         return to_tensors(initial, state_type)
     check_initialize(initial, state_type)
     with refusing("initialize failed", "Check that it runs, and does so at the server alone."):
-        values = evaluate(_with_secret_seeds(as_local(initial)))
+        values = evaluate(_with_secret_seeds(as_local(without_jax(initial))))
     return dict(zip(tensor_specs(state_type, STATE), values, strict=True))
 
 

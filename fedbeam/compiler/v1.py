@@ -5,10 +5,11 @@ Its one graph keeps values in variables between calls, and gets secure sums by s
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
+from google.protobuf.message import Message
 
 from fedbeam.compiler import graphs
 from fedbeam.compiler.client import ClientWork
@@ -64,32 +65,61 @@ class _SecureTensor:
         return tf.cast(wide % self.parameter, self.spec.dtype)
 
 
-def add_v1_server(plan: plan_pb2.Plan, form: Form) -> ClientWork:
-    """Adds the server's side to the plan, and returns the clients' side."""
+def add_v1_server(
+    plan: plan_pb2.Plan,
+    form: Form,
+    signature: tff.FunctionType,
+    draw: tff.Computation | None = None,
+) -> ClientWork:
+    """Adds the server's side to the plan, and returns the clients' side.
+
+    With `draw`, the form's state is the state of `signature` and then what `draw` makes of that.
+    """
     phase = plan.phase[0].server_phase
     sums = _secure_sums(form)
     client_init = tensor_specs(form.prepare.type_signature.result, "client")
     update = tensor_specs(form.work.type_signature.result[0], "update")
     with tf.Graph().as_default() as graph:
-        state = _make_variables(tensor_specs(form.type_signature.parameter[0], STATE))
-        phase.write_client_init.CopyFrom(_write_client_init(form, state, client_init))
+        state = _make_variables(tensor_specs(signature.parameter[0], STATE))
+        drawn = _make_variables(tensor_specs(draw.type_signature.result, "drawn") if draw else {})
+        phase.write_client_init.CopyFrom(_write_client_init(form, state, client_init, draw, drawn))
         aggregate = _add_aggregation(phase, form, _make_variables(update), sums)
-        _add_apply(plan, form, state, aggregate)
-    plan.server_graph_bytes.Pack(graph.as_graph_def(), deterministic=True)
+        _add_apply(plan, form, state, drawn, aggregate)
+    named = [*_names_in(phase), *_names_in(plan.server_savepoint)]
+    plan.server_graph_bytes.Pack(
+        graphs.for_the_server(graph.as_graph_def(), named), deterministic=True
+    )
     secure = {each.node: each.spec for each in sums}
     return ClientWork(form.work, client_init, update | secure, list(secure))
 
 
+def _names_in(message: Message) -> Iterator[str]:
+    """Yields the ops and tensors of the server graph that a part of a plan names."""
+    for field, value in message.ListFields():
+        if isinstance(value, str):
+            yield from [] if field.name == "stat_name" else [value]
+        elif field.message_type:
+            parts = value.values() if isinstance(value, Mapping) else value
+            for part in [value] if isinstance(value, Message) else parts:
+                yield from _names_in(part)
+
+
 def _write_client_init(
-    form: Form, state: Variables, specs: dict[str, tf.TensorSpec]
+    form: Form,
+    state: Variables,
+    specs: dict[str, tf.TensorSpec],
+    draw: tff.Computation | None,
+    drawn: Variables,
 ) -> plan_pb2.CheckpointOp:
     token = tf.compat.v1.placeholder_with_default("", (), "write_client_session_token")
-    values = inline(form.prepare, _read(state), "prepare", token)
+    draws = inline(draw, _read(state), "draw", token) if draw else []
+    values = inline(form.prepare, _read(state) + draws, "prepare", token)
     if not specs:  # The devices of a V1 plan download a checkpoint in any case.
         specs, values = {"client": tf.TensorSpec((), tf.int32)}, [tf.constant(0)]
     client_init = _make_variables(specs)
     writer = _checkpoint_op("client_savepoint", client_init)
-    writer.before_save_op = _one_op(_assign(client_init, values), "prepare_client_init")
+    assignments = _assign(client_init, values) + _assign(drawn, draws)
+    writer.before_save_op = _one_op(assignments, "prepare_client_init")
     writer.session_token_tensor_name = token.name
     return writer
 
@@ -135,12 +165,13 @@ def _add_aggregation(
 
 
 def _add_apply(
-    plan: plan_pb2.Plan, form: Form, state: Variables, aggregate: list[tf.Tensor]
+    plan: plan_pb2.Plan, form: Form, state: Variables, drawn: Variables, aggregate: list[tf.Tensor]
 ) -> None:
     phase = plan.phase[0].server_phase
     metrics = _make_variables(tensor_specs(unplaced(form.type_signature.result)[1], METRICS))
     saved = {**state, **metrics}
-    applied = _assign_result(saved, form.update, _read(state) + aggregate, "apply")
+    assigned = {**state, **drawn, **metrics}
+    applied = _assign_result(assigned, form.update, _read(state, drawn) + aggregate, "apply")
     phase.apply_aggregrated_updates_op = _one_op(applied, "apply_aggregate")
     for name, variable in metrics.items():
         stat_name = STATE + name.removeprefix(METRICS)

@@ -83,6 +83,30 @@ def test_it_is_quiet_and_leaves_no_worker_behind(source, tmp_path):
     assert not [p for p in psutil.process_iter() if _works_in(p, tmp_path)]
 
 
+@pytest.mark.slow
+def test_warnings_about_the_users_code_are_shown_and_no_others(source, tmp_path):
+    lines = [
+        "import warnings",
+        "from tests.compiler.test_devices import learning, with_norm",
+        "warnings.warn('my own', DeprecationWarning)",
+        "np.log([0])",
+        "model = with_norm(tf.keras.layers.BatchNormalization)",
+        "sgd = learning.optimizers.build_sgdm()",
+        "task, parse = learning.algorithms.build_weighted_fed_avg(model, sgd), learning.parser()",
+    ]
+    source("task.py", "\n".join(lines))
+    arguments = ["task.py:task", "--preprocess", "task.py:parse", "--out", "out"]
+
+    finished = fedbeam_command(
+        "compile", *arguments, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    )
+
+    own, numpy, statistics = finished.err.splitlines()
+    assert (finished.status, own) == (0, f"Warning from {tmp_path}/task.py, line 4: my own")
+    assert "line 5: divide by zero" in numpy
+    assert "GroupNormalization" in statistics
+
+
 def _works_in(process, folder):
     found = process.as_dict(["name", "cwd"])
     return found == {"name": "worker_binary", "cwd": str(folder)}

@@ -42,11 +42,6 @@ def dataset_in_state():
     return initialize, tff.federated_computation(lambda s, d: (s, summed(d)), state_type, DATA)
 
 
-def with_jax(state, data):
-    double = tff.jax.computation(lambda number: number * 2, np.int32)
-    return tff.federated_map(double, state), summed(data)
-
-
 def with_select(state, data):
     keys = tff.federated_map(local(lambda total: tf.stack([total % 2])), totals(data))
     picked = tff.federated_select(
@@ -79,7 +74,6 @@ REFUSED = {
     "broadcast that depends on an aggregate": lambda: process(second_trip),
     "no aggregation": lambda: process(lambda state, data: (state, state)),
     "server is a dataset": dataset_in_state,
-    "JAX computation.*tff.tensorflow.computation": lambda: process(with_jax),
     "tff.federated_select.*Broadcast": lambda: process(with_select),
     "uint32, which a checkpoint cannot hold": lambda: process(
         mapped(lambda total: tf.cast(total, tf.uint32))

@@ -1,5 +1,8 @@
 """The TFLite graph, in TFLite's interpreter, gives the update that the TensorFlow graph gives."""
 
+import os
+import pathlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +11,7 @@ from flatbuffers import flexbuffers
 import fedbeam
 from fedbeam import checkpoints
 from fedbeam.clients.graphs.runner import ClientRunner
+from fedbeam.protos import Plan
 from tests.compiler import counting, learning, reference
 from tests.simulation.records import serialized
 
@@ -32,25 +36,35 @@ def with_examples_as_the_token(flatbuffer):
     return flatbuffer_utils.convert_object_to_bytearray(model)
 
 
+def inputs_of(plan):
+    """Returns the model's input for each thing that a device feeds, found by name as it does."""
+    phase = plan.phase[0].client_phase
+    names = {
+        "token": phase.tensorflow_spec.dataset_token_tensor_name,
+        "init": phase.federated_compute.input_filepath_tensor_name,
+        "update": phase.federated_compute.output_filepath_tensor_name,
+    }
+    model = tf.lite.Interpreter(model_content=plan.client_tflite_graph_bytes)
+    inputs = {tensor["name"]: tensor["index"] for tensor in model.get_input_details()}
+    assert inputs.keys() == set(filter(None, names.values())), "Unexpected input tensor"
+    return {role: inputs[name] for role, name in names.items() if name}
+
+
 def in_tflite(folder, plan, client_init, examples):
     interpreter = tf.lite.Interpreter(
         model_content=with_examples_as_the_token(plan.client_tflite_graph_bytes)
     )
-    (folder / "init.ckpt").write_bytes(client_init)
-    feeds = {
-        "data_token": np.array(examples, object),
-        "input_filepath": np.array(bytes(folder / "init.ckpt")),
-        "output_filepath": np.array(bytes(folder / "update.ckpt")),
-    }
-    inputs = {tensor["name"]: tensor["index"] for tensor in interpreter.get_input_details()}
-    interpreter.resize_tensor_input(inputs["data_token"], [len(examples)])
+    (folder / "init").write_bytes(client_init)
+    inputs = inputs_of(plan)
+    interpreter.resize_tensor_input(inputs["token"], [len(examples)])
     interpreter.allocate_tensors()
-    for name, index in inputs.items():
-        interpreter.set_tensor(index, feeds[name])
+    for role, index in inputs.items():
+        fed = np.array(examples, object) if role == "token" else np.array(bytes(folder / role))
+        interpreter.set_tensor(index, fed)
     interpreter.invoke()
     outputs = interpreter.get_output_details()
-    secure = {f"{tensor['name']}:0": interpreter.get_tensor(tensor["index"]) for tensor in outputs}
-    return checkpoints.decode((folder / "update.ckpt").read_bytes()), secure
+    secure = {tensor["name"]: interpreter.get_tensor(tensor["index"]) for tensor in outputs}
+    return checkpoints.decode((folder / "update").read_bytes()), secure
 
 
 def compare(folder, compiled, examples):
@@ -95,3 +109,11 @@ def test_secure_tensors_are_outputs(tmp_path, phase):
 
     assert compiled.plan.phase[0].client_phase.tensorflow_spec.output_tensor_specs
     compare(tmp_path, compiled, counting.counted_examples(np.random.default_rng(0), 5))
+
+
+@pytest.mark.skipif(not os.environ.get("FEDBEAM_TEST_ODP"), reason="needs ODP's plans")
+@pytest.mark.parametrize("name", ["eval", "train"])
+def test_the_plans_that_real_devices_run_are_fed_by_the_same_rule(name):
+    path = pathlib.Path(os.environ["FEDBEAM_TEST_ODP"], name, "plan.pb")
+
+    assert inputs_of(Plan.FromString(path.read_bytes())).keys() == {"token", "init", "update"}

@@ -1,12 +1,15 @@
 """Finds things in a TensorFlow graph, without TensorFlow."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from fedbeam.checkpoints import TensorSpec
+from fedbeam.checkpoints.table import field
 from fedbeam.checkpoints.tensors import VALUE_FIELD_NAMES
 from fedbeam.errors import PlanError
 from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
@@ -17,6 +20,13 @@ ASSIGN_OPS = frozenset({"AssignVariableOp", "Assign"})
 PASS_THROUGH_OPS = frozenset({"Identity", "PlaceholderWithDefault", "EnsureShape"})
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCH_OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+NEEDING_IDENTITY = frozenset({"Switch", "If", "Case", "While"})
+"""An `Identity` after one of these is needed: to wait for it is to wait for the branch itself."""
+# The commonest ops, whose attributes are not worth searching for functions.
+_CALLING_NOTHING = frozenset(
+    {*VARIABLE_OPS, *ASSIGN_OPS, *PASS_THROUGH_OPS, "ReadVariableOp", "Const", "NoOp"}
+    | {"AddV2", "Sub", "Mul", "RealDiv", "Cast", "IsFinite", "All", "Any", "LogicalNot"}
+)
 _LISTED_AS = {"float16": "uint16", "complex64": "float32", "complex128": "float64"}
 
 
@@ -79,6 +89,19 @@ class Graph:
         arguments = (NodeDef(name=argument.name) for argument in function.signature.input_arg)
         return cls(GraphDef(node=[*arguments, *function.node_def]))
 
+    @functools.cached_property
+    def ops(self) -> set[str]:
+        """The kinds of op in the graph and in its functions, whether or not they run."""
+        return {node.op for _, nodes in bodies(self.definition) for node in nodes}
+
+    def without_nodes(self) -> GraphDef:
+        """Returns a definition with only this one's functions, and its version."""
+        definition = GraphDef(library=self.definition.library)
+        for unknown in UnknownFieldSet(self.definition):
+            if isinstance(unknown.data, bytes):
+                definition.MergeFromString(b"".join(field(unknown.field_number, unknown.data)))
+        return definition
+
     def node(self, reference: str) -> NodeDef:
         if (node := self.nodes.get(node_name(reference))) is None:
             raise PlanError(f"it names the op {reference}, which is not in its graph")
@@ -87,15 +110,15 @@ class Graph:
     def dependencies(self, roots: Iterable[str]) -> list[NodeDef]:
         """Returns the nodes that the roots need, each after its inputs. Skips empty names."""
         ordered, seen = [], set()
-        stack = [(node_name(root), False) for root in reversed(list(roots)) if root]
+        stack: list[Any] = [node_name(root) for root in reversed(list(roots)) if root]
         while stack:
-            name, inputs_done = stack.pop()
-            if inputs_done:
-                ordered.append(self.nodes[name])
-            elif name not in seen:
-                seen.add(name)
-                stack.append((name, True))
-                stack += [(node_name(reference), False) for reference in self.node(name).input]
+            top = stack.pop()
+            if not isinstance(top, str):  # A node whose inputs are done.
+                ordered.append(top)
+            elif top not in seen:
+                seen.add(top)
+                stack.append(node := self.nodes.get(top) or self.node(top))
+                stack += map(node_name, node.input)
         return ordered
 
     def source(self, reference: str) -> str:
@@ -116,7 +139,7 @@ class Graph:
         return node if node.op in VARIABLE_OPS else None
 
     def callees(self, node: NodeDef) -> list[FunctionDef]:
-        if not self.functions:
+        if not self.functions or node.op in _CALLING_NOTHING:
             return []
         names = [node.op]
         for _, attr in sorted(node.attr.items()):

@@ -1,6 +1,7 @@
 """Finds a graph's randomness, and seeds it. Searching a graph imports TensorFlow."""
 
 import dataclasses
+import functools
 import re
 import struct
 from collections.abc import Iterable
@@ -44,6 +45,11 @@ class Noise:
 
 def find_noise(graph: Graph, roots: Iterable[str]) -> Noise:
     """Returns the kinds of random op that the roots need."""
+    if not any(
+        is_random(op) or _UNSEEDABLE.fullmatch(op) or _SEEDED_BY_STATE.fullmatch(op)
+        for op in graph.ops
+    ):
+        return Noise()
     nodes = list(graph.with_callees(graph.dependencies(roots)))
     unseedable = [node for node in nodes if _UNSEEDABLE.fullmatch(node.op)]
     for node in nodes:
@@ -59,7 +65,7 @@ def find_noise(graph: Graph, roots: Iterable[str]) -> Noise:
 
     return Noise(
         secret=kinds(filter(_needs_seed, nodes)),
-        fixed=kinds(node for node in nodes if _takes_seed(node) and not _needs_seed(node)),
+        fixed=kinds(node for node in nodes if is_random(node.op) and not _needs_seed(node)),
         in_state=kinds(node for node in nodes if _SEEDED_BY_STATE.fullmatch(node.op)),
         unseedable=kinds(unseedable),
     )
@@ -72,12 +78,14 @@ def seed_random_ops(definition: GraphDef, seed: Seed) -> None:
         site.node.attr["seed"].i, site.node.attr["seed2"].i = numbers
 
 
-def _takes_seed(node: NodeDef) -> bool:
+@functools.cache
+def is_random(op: str) -> bool:
+    """Whether ops of this kind draw from a stream of their own, which their attributes can seed."""
     from fedbeam.compat.tensorflow import op_definition
 
-    return any(attr.name == "seed2" for attr in op_definition(node.op).attr)
+    return any(attr.name == "seed2" for attr in op_definition(op).attr)
 
 
 def _needs_seed(node: NodeDef) -> bool:
     seeds = (node.attr[key].i for key in ("seed", "seed2") if key in node.attr)
-    return _takes_seed(node) and not any(seeds)
+    return is_random(node.op) and not any(seeds)

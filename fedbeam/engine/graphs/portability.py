@@ -20,6 +20,8 @@ _READS_FILE = {
 
 def require_portable(graph: Graph, name: str) -> None:
     """Raises a PlanError, which starts with `name`, if no other process can run the graph right."""
+    if not any(_CALLS_PYTHON.fullmatch(op) or _KEEPS_DATASET.fullmatch(op) for op in graph.ops):
+        return
     for scope, node in _nodes(graph):
         if _CALLS_PYTHON.fullmatch(node.op):
             raise PlanError(

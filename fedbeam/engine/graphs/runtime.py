@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam import checkpoints
+from fedbeam.checkpoints.tensors import aligned_copy
 from fedbeam.compat import tensorflow as compat
 from fedbeam.engine.graphs.callbacks import replace_appending_ops
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
@@ -32,15 +33,19 @@ _RESETTABLE_OPS = CALL_OPS | {
 _MOST_BYTES_IN_MEMORY = 32 << 20
 _RESET = "fedbeam/reset"
 _READ = "fedbeam/read/"
+_WRITE = "fedbeam/write/"
 
 
 class GraphRunner:
     """Opens sessions on the part of a graph that the roots need, and keeps them warm.
 
     With `onednn`, they use oneDNN if the process has it on. That is only for replaying old rounds.
+    The variables that are `writable` can be given values.
     """
 
-    def __init__(self, graph: Graph, roots: Sequence[str], onednn: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, roots: Sequence[str], onednn: bool = False, writable: Sequence[str] = ()
+    ) -> None:
         nodes = graph.dependencies(roots)
         ops = {node.op for node in graph.with_callees(nodes)}
         if "SaveV2" in ops:
@@ -50,6 +55,8 @@ class GraphRunner:
             nodes = list(graph.nodes.values())
         self.noise = find_noise(graph, [node.name for node in nodes])
         self._definition = _prepare(graph, nodes, roots)
+        for variable in writable:
+            _add_write(self._definition, graph.node(variable))
         self._onednn = onednn
         self._variables = {node.name for node in nodes if node.op == "VarHandleOp"}
         self._reusable = not self._selects and all(
@@ -145,6 +152,11 @@ class GraphSession:
             raise _failure(type(error).__name__, error.message) from None
         except UnicodeDecodeError as error:  # TensorFlow cannot raise an error that quotes bytes.
             raise _failure("an error", error.object.decode(errors="backslashreplace")) from None
+
+    def write(self, values: Mapping[str, np.ndarray]) -> None:
+        """Assigns variables that the session's `GraphRunner` made writable."""
+        feeds = {f"{_WRITE}{name}/value": aligned_copy(value) for name, value in values.items()}
+        self.run([_WRITE + name for name in values], feeds)
 
     def _compile(
         self, targets: Sequence[str], feeds: Sequence[str], fetches: Sequence[str]
@@ -245,19 +257,19 @@ class DiskFiles(MemoryFiles):
 
 
 def _load(definition: GraphDef, onednn: bool) -> tf.Graph:
-    parsed = tf.compat.v1.GraphDef.FromString(definition.SerializeToString())
+    serialized = definition.SerializeToString()
     if compat.uses_onednn() and not onednn:
+        parsed = tf.compat.v1.GraphDef.FromString(serialized)
         avoid_onednn(parsed)
-    with tf.Graph().as_default() as graph:
-        try:
-            tf.graph_util.import_graph_def(parsed, name="")
-        except (ValueError, tf.errors.OpError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise PlanError(
-                f"TensorFlow {tf.__version__} cannot load the plan's graph: {cause}. "
-                "Build the plan again, or use the TensorFlow that it was built for."
-            ) from None
-    return graph
+        serialized = parsed.SerializeToString()
+    try:
+        return compat.load_graph(serialized)
+    except tf.errors.OpError as error:
+        cause = str(error).strip().splitlines()[0]
+        raise PlanError(
+            f"TensorFlow {tf.__version__} cannot load the plan's graph: {cause}. "
+            "Build the plan again, or use the TensorFlow that it was built for."
+        ) from None
 
 
 def _close(session: Any, callables: dict, files: MemoryFiles) -> None:
@@ -268,9 +280,7 @@ def _close(session: Any, callables: dict, files: MemoryFiles) -> None:
 
 def _prepare(graph: Graph, nodes: list[NodeDef], roots: Sequence[str]) -> GraphDef:
     """A copy with only these nodes, with no races, and with ops to read and drop its variables."""
-    definition = GraphDef()
-    definition.CopyFrom(graph.definition)
-    del definition.node[:]
+    definition = graph.without_nodes()
     definition.node.extend(nodes)
     for node in definition.node:
         if "_class" in node.attr:  # It may name a node that was left out.
@@ -288,6 +298,13 @@ def _prepare(graph: Graph, nodes: list[NodeDef], roots: Sequence[str]) -> GraphD
             definition.node.add(name=drops[-1][1:], op="DestroyResourceOp", input=[node.name])
     definition.node.add(name=_RESET, op="NoOp", input=drops)
     return definition
+
+
+def _add_write(definition: GraphDef, variable: NodeDef) -> None:
+    name, attr = _WRITE + variable.name, {"dtype": variable.attr["dtype"]}
+    definition.node.add(name=f"{name}/value", op="Placeholder", attr=attr)
+    inputs = [variable.name, f"{name}/value"]
+    definition.node.add(name=name, op="AssignVariableOp", input=inputs, attr=attr)
 
 
 def _config() -> Any:

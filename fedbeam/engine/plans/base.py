@@ -1,6 +1,7 @@
 """What the two server phases of a plan share."""
 
 import abc
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -17,6 +18,7 @@ from fedbeam.compression import Buffer
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph, find_restores
+from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.graphs.tracing import Influence
 from fedbeam.engine.plans.deltas import find_meaning
 from fedbeam.engine.server_step import State, StepResult
@@ -95,7 +97,14 @@ class Plan(abc.ABC):
     @functools.cached_property
     def noise(self) -> "Noise":
         """The random ops of all its server graphs. Imports TensorFlow."""
-        return functools.reduce(operator.or_, (self.runner(role).noise for role in self.roles))
+        from fedbeam.engine.graphs.noise import Noise, find_noise
+
+        roots: dict[Graph, list[str]] = collections.defaultdict(list)
+        for graph, own in self.roles.values():
+            # The ops that build slices are named only at run time.
+            roots[graph] += graph.nodes if SERVE_SLICES in graph.ops else own
+        with refusals(self.name):
+            return functools.reduce(operator.or_, map(find_noise, roots, roots.values()), Noise())
 
     def adds_noise(self, intermediate: Buffer) -> bool:
         """Whether the round that has this intermediate state draws noise."""
@@ -122,7 +131,7 @@ class Plan(abc.ABC):
             sources = {each.total.name: each.source for each in aggregation.accumulators}
             others, variables = self._graph_totals()
             meaning = find_meaning(
-                aggregation, self._server_influence(), state, sources | others, variables
+                aggregation, self.server_influence(), state, sources | others, variables
             )
         return dataclasses.replace(aggregation, meaning=meaning)
 
@@ -140,7 +149,9 @@ class Plan(abc.ABC):
             from fedbeam.engine.graphs.runtime import GraphRunner
 
             with refusals(self.name):
-                self._runners[role] = GraphRunner(*self.roles[role], self.onednn)
+                self._runners[role] = GraphRunner(
+                    *self.roles[role], self.onednn, self._writable(role)
+                )
         return self._runners[role]
 
     @property
@@ -167,7 +178,12 @@ class Plan(abc.ABC):
     def _analyse(self) -> Aggregation: ...
 
     @abc.abstractmethod
-    def _server_influence(self) -> Influence: ...
+    def server_influence(self) -> Influence:
+        """Returns what each tensor of the new savepoint depends on."""
+
+    def _writable(self, role: Role) -> list[str]:
+        """Returns the variables that a role's sessions are given values for."""
+        return []
 
     def _graph_totals(self) -> tuple[dict[str, TensorSpec], dict[str, str]]:
         """Returns the totals that a graph makes: each with its one tensor, or its variable."""

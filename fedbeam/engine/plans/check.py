@@ -6,7 +6,7 @@ from fedbeam.checkpoints import TensorSpec
 from fedbeam.checkpoints.tensors import require_specs
 from fedbeam.checkpoints.writer import MAX_TENSOR_BYTES
 from fedbeam.compression import gunzip
-from fedbeam.engine.graphs.graph import Graph, bodies
+from fedbeam.engine.graphs.graph import Graph
 from fedbeam.engine.graphs.noise import Noise
 from fedbeam.engine.graphs.portability import require_portable
 from fedbeam.engine.graphs.select import SERVE_SLICES
@@ -75,7 +75,7 @@ def check_plan(plan: Plan) -> PlanReport:
             for each in aggregation.accumulators
             if each.secure
         },
-        select=any(SERVE_SLICES in _ops(graph) for graph, _ in plan.roles.values()),
+        select=any(SERVE_SLICES in graph.ops for graph, _ in plan.roles.values()),
     )
 
 
@@ -97,13 +97,9 @@ def _check_ops(graph: Graph) -> None:
     from fedbeam.compat.tensorflow import op_definition
     from fedbeam.engine.graphs.callbacks import APPENDING_OPS
 
-    ops = _ops(graph) - {SERVE_SLICES, *APPENDING_OPS, *graph.functions}
+    ops = graph.ops - {SERVE_SLICES, *APPENDING_OPS, *graph.functions}
     if unknown := sorted(op for op in ops if not op_definition(op).name):
         raise PlanError(f"its server graph uses unknown custom ops: {', '.join(unknown)}")
-
-
-def _ops(graph: Graph) -> set[str]:
-    return {node.op for _, body in bodies(graph.definition) for node in body}
 
 
 def _types(specs: dict[str, TensorSpec]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +11,13 @@ import numpy as np
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors, TensorSpec
 from fedbeam.checkpoints.tensors import aligned_copy, newly_non_finite
+from fedbeam.compression import Buffer
 from fedbeam.engine.aggregation import Accumulator, Aggregation, SecureSum
 from fedbeam.engine.aggregators import Aggregate
+from fedbeam.engine.graphs.flatten import Call, FlatGraph, flatten
 from fedbeam.engine.graphs.graph import Graph, Restore, find_restores, variable_spec
+from fedbeam.engine.graphs.noise import find_noise
+from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.graphs.tracing import Constant, Given, Held, Influence, Sum, Symbol, Trace
 from fedbeam.engine.plans.base import Finalize, Plan, Role, Roles
 from fedbeam.engine.server_step import State
@@ -28,6 +32,9 @@ if TYPE_CHECKING:
 
 # Only whether it is empty matters to a graph. A fixed one keeps replays exact.
 _SESSION_TOKEN = "fedbeam"
+_TOKEN_FEED, _STATE_FILE, _TOTALS_FILE, _OUTPUT_FILE, _UNUSED_FILE = (
+    f"fedbeam_{name}" for name in ("token", "state", "totals", "output", "unused")
+)
 
 
 class V1Plan(Plan):
@@ -37,11 +44,25 @@ class V1Plan(Plan):
     fast_reason = "every accumulator is a plain sum"
 
     def _prepare(self, savepoint: bytes, seed: Seed) -> State:
+        if flat := self._flat_prepare:
+            return State(savepoint, flat.run(seed, {_STATE_FILE: savepoint})[0])
         with self.runner("prepare").session(seed, len(savepoint)) as session:
-            return _Session(self, "prepare", session).prepare(savepoint)
+            prepare = _Session(self, "prepare", session)
+            state, drawn = prepare.prepare(savepoint), prepare.read(self._drawn)
+        return (
+            dataclasses.replace(state, intermediate=checkpoints.encode(drawn)) if drawn else state
+        )
 
     def _apply(self, state: State, aggregate: Aggregate, seed: Seed) -> tuple[bytes, Tensors]:
         analysis = self.analysis
+        if flat := self._flat_server:
+            files = {
+                _STATE_FILE: state.savepoint,
+                _TOTALS_FILE: checkpoints.encode(aggregate.totals),
+            }
+            aggregate.totals.clear()
+            savepoint, values = flat.run(seed, files)
+            return savepoint or b"", {name: values[each] for name, each in self.metrics.items()}
         partials: Iterable[bytes] = map(self._keep_modular_sums_in_range, aggregate.partials)
         if analysis.merges_from_zero:  # Then the graph's merge would give the totals that we have.
             partials = map(checkpoints.encode, [aggregate.totals])
@@ -49,7 +70,57 @@ class V1Plan(Plan):
         with self.runner("server").session(seed, size) as session:
             server = _Session(self, "server", session)
             server.start(bytes(state.savepoint))
+            if state.intermediate:  # In place of what `start` has just drawn anew.
+                session.write(checkpoints.decode(state.intermediate))
             return server.finalize(partials, analysis.merge_variables)
+
+    def warm_up(self) -> None:
+        if not self._flat_server:
+            super().warm_up()
+
+    @functools.cached_property
+    def _drawn(self) -> list[str]:
+        """The variables in which the making of the client init leaves random draws for later."""
+        if not (self.noise.secret or self.noise.unseedable):
+            return []
+        graph, ops = self.roles["server"][0], self.ops
+        early = _save_ops(ops.write_client_init)
+        noise = find_noise(graph, early)
+        if not (noise.secret or noise.unseedable):
+            return []
+        late = [*_merge_ops(ops), ops.apply_aggregrated_updates_op, *self.metrics.values()]
+        late += _save_ops(self.message.server_savepoint)
+        used = {node.name for node in graph.dependencies(late) if node.op == "VarHandleOp"}
+        return sorted(used & Trace(graph, early).variables.keys())
+
+    def _writable(self, role: Role) -> list[str]:
+        return self._drawn if role == "server" else []
+
+    @functools.cached_property
+    def _flat_prepare(self) -> "_OneCall | None":
+        return self._one_call(_calls(_save_ops, self.ops.write_client_init, _OUTPUT_FILE))
+
+    @functools.cached_property
+    def _flat_server(self) -> "_OneCall | None":
+        if not self.analysis.merges_from_zero:
+            return None
+        ops, metrics = self.ops, list(self.metrics.values())
+        before, _, after = _calls(_save_ops, ops.write_client_init, _UNUSED_FILE)
+        calls = [before, after, *_calls(_restore_ops, ops.read_intermediate_update, _TOTALS_FILE)]
+        calls += [Call([ops.intermediate_aggregate_into_accumulators_op])]
+        calls += [Call([ops.apply_aggregrated_updates_op]), Call([], fetches=metrics)]
+        return self._one_call(
+            calls + _calls(_save_ops, self.message.server_savepoint, _OUTPUT_FILE)
+        )
+
+    def _one_call(self, calls: list[Call]) -> "_OneCall | None":
+        """Returns the start of a round and then these calls as one, if the graph allows that."""
+        graph = self.roles["server"][0]
+        if self._drawn or SERVE_SLICES in graph.ops:
+            return None
+        start = _calls(_restore_ops, self.message.server_savepoint, _STATE_FILE)
+        flat = flatten(graph, [*start, Call([self.ops.phase_init_op]), *calls])
+        return _OneCall(flat, self.onednn) if flat else None
 
     @contextlib.contextmanager
     def in_memory(self, savepoint: bytes, seed: Seed) -> Iterator[tuple[State, Finalize]]:
@@ -79,7 +150,7 @@ class V1Plan(Plan):
     def _analyse(self) -> Aggregation:
         return self.analysis.aggregation
 
-    def _server_influence(self) -> Influence:
+    def server_influence(self) -> Influence:
         savepoint, ops = self.message.server_savepoint, self.ops
         start = [*_restore_ops(savepoint), ops.phase_init_op, *_merge_ops(ops)]
         end = [[ops.apply_aggregrated_updates_op, *self.metrics.values()], _save_ops(savepoint)]
@@ -133,6 +204,31 @@ class V1Plan(Plan):
         for total, modulus in moduli.items():
             tensors[total.name] = (tensors[total.name] - (modulus - 1) - 1).astype(total.dtype)
         return checkpoints.encode(tensors)
+
+
+class _OneCall:
+    """Runs a half of the server's work in a graph that `flatten` made."""
+
+    def __init__(self, flat: FlatGraph, onednn: bool) -> None:
+        from fedbeam.engine.graphs.runtime import GraphRunner
+
+        self._flat = flat
+        roots = [flat.target, *flat.feeds, *flat.fetches.values()]
+        self._runner = GraphRunner(flat.graph, roots, onednn)
+
+    def run(self, seed: Seed, files: dict[str, Buffer]) -> tuple[bytes | None, Tensors]:
+        """Returns the file that is written, and the fetches. It empties `files` as it goes."""
+        flat, tensors = self._flat, list(dict.fromkeys(self._flat.fetches.values()))
+        with self._runner.session(seed, max(map(len, files.values()))) as session:
+            feeds = {
+                name: _SESSION_TOKEN
+                if name == _TOKEN_FEED
+                else session.files.path(name, bytes(files.pop(name)) if name in files else None)
+                for name in flat.feeds
+            }
+            values = dict(zip(tensors, session.run([flat.target], feeds, tensors), strict=True))
+            written = session.files.take(_OUTPUT_FILE)
+        return written, {name: values[tensor] for name, tensor in flat.fetches.items()}
 
 
 class _Session:
@@ -323,6 +419,15 @@ def _save_ops(op: pb.CheckpointOp) -> list[str]:
 
 def _feeds(op: pb.CheckpointOp) -> list[str]:
     return [op.saver_def.filename_tensor_name, op.session_token_tensor_name]
+
+
+def _calls(
+    steps: Callable[[pb.CheckpointOp], list[str]], op: pb.CheckpointOp, file: str
+) -> list[Call]:
+    feeds = dict(zip(_feeds(op), (file, _TOKEN_FEED), strict=True))
+    if steps is _restore_ops:  # Only a save is given the token.
+        del feeds[op.session_token_tensor_name]
+    return [Call([step], feeds) for step in steps(op)]
 
 
 def _accumulate_ops(ops: pb.ServerPhase) -> list[str]:

@@ -100,7 +100,7 @@ class V2Plan(Plan):
     def _analyse(self) -> Aggregation:
         return intrinsics.analyse(self._phase.aggregations)
 
-    def _server_influence(self) -> Influence:
+    def server_influence(self) -> Influence:
         graph, roots = self.roles["server"]
         return Influence(graph, [roots])
 
