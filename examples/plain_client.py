@@ -24,13 +24,14 @@ def main(server, name, rounds):
     http = requests.Session()
     if key := os.environ.get("API_KEY"):
         http.headers["Authorization"] = f"Bearer {key}"
-    last, left = 0, int(rounds)
+    last, round_id, left = 0, None, int(rounds)
     while left:
-        model = http.get(f"{server}/v1/model", params={"after": last}, timeout=60)
+        # The id is optional. With it, a round that `configure` starts again is sent again.
+        model = http.get(f"{server}/v1/model", params={"after": last, "id": round_id}, timeout=60)
         model.raise_for_status()
         if model.status_code == 204:  # No later round has opened yet.
             continue
-        last = int(model.headers["Fedbeam-Round"])
+        last, round_id = int(model.headers["Fedbeam-Round"]), model.headers["Fedbeam-Round-Id"]
         weights, examples = train(safetensors.numpy.load(model.content))
         upload = safetensors.numpy.save(weights, {"num_examples": str(examples)})
         reply = http.put(f"{server}/v1/rounds/{last}/uploads/{quote(name)}", upload, timeout=600)

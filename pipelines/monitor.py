@@ -11,6 +11,7 @@ from fedbeam.runs.history import RoundResult, late_uploads
 from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
 from fedbeam.runs.stalls import ROUNDS_COMPARED, Stall, commit_time, spell_duration, stall_age
+from fedbeam.steps.spending import read_total
 
 _SHORTEST_WAIT, _SHORTEST_REPEAT, _LONGEST_REPEAT = 1.0, 60.0, 3600.0
 
@@ -65,6 +66,13 @@ class RoundMonitor:
         usual = stall_age(list(self._times))
         self._warn_at = max(usual if self._deadline is None else self._deadline, _SHORTEST_WAIT)
         self.health.opened(self._round, self._times[-1])
+        with contextlib.suppress(StorageError, RunError):  # Then the last figures stay.
+            if self._is_scraped:
+                total = read_total(self._run, commit)
+                self.health.set(
+                    privacy_epsilon=total.epsilon if total else None,
+                    privacy_max_epsilon=total.max_epsilon if total else None,
+                )
 
     def _count_late(self, newest: Commit) -> None:
         """Counts a round's late uploads at its commit, and its stragglers at the next."""

@@ -44,6 +44,7 @@ def run_device(
     rounds: int | None = None,
     *,
     api_key: str | None = None,
+    api_key_file: Location | None = None,
     cafile: File = None,
     patience: float = 60,
     state: File = None,
@@ -59,6 +60,7 @@ def run_device(
         population: The population to join.
         data: A TFRecord file of examples, or one for each collection URI.
         rounds: How many rounds to take part in. By default there is no end.
+        api_key, api_key_file: The server's key, or a file that holds it and may change.
         cafile: A PEM certificate authority to trust.
         patience: For how many seconds to repeat a call that fails in a way that may pass.
         state: A folder in which to remember its rounds, so as to repeat none after a restart.
@@ -80,8 +82,12 @@ def run_device(
     protocol.check_name("population", population)
     count = 0
     with (
-        contextlib.closing(Connection(api_key, cafile, patience, stop, on_warning)) as connection,
-        contextlib.closing(JoinedRounds(state, [population, _identify(data)])) as joined,
+        contextlib.closing(
+            Connection(api_key, cafile, patience, stop, on_warning, api_key_file=api_key_file)
+        ) as connection,
+        contextlib.closing(
+            JoinedRounds(state, [population, _identify(data)], on_warning)
+        ) as joined,
     ):
         local = _LocalTraining(data, clear_secure_sums)
         while not stop.is_set():

@@ -43,7 +43,7 @@ _LOCAL_PAUSE, _REMOTE_PAUSE, _LONGEST_PAUSE = 0.05, 0.5, 5.0
 _STOP_POLL_SECONDS = 0.2
 _REMEDIES = {
     401: "Give the server's key with --api-key-file.",
-    403: "Check --name and the key.",
+    403: "Check --name and --api-key-file.",
     404: "Check that it serves a model run: a plan's devices take --population and --data.",
 }
 _jitter = random.SystemRandom()  # The module's own generator would move a seeded stream on.
@@ -56,14 +56,15 @@ class Offer:
     round: int
     model: bytes
     config: ClientConfig
-    id: str = ""
+    id: str
+    """It changes if the round starts again with other files, as after `configure`."""
 
 
 class Exchange(Protocol):
     """One client's way to a run."""
 
-    def next_offer(self, after: int) -> Offer | None:
-        """Returns the open round's offer if it is a later one, or else `None` after a while."""
+    def next_offer(self, after: int, id: str) -> Offer | None:
+        """Returns the offer of a later round or of another id, or else `None` after a while."""
 
     def has_upload(self, round: int) -> bool:
         """Whether this client has uploaded to the round, maybe before a restart."""
@@ -86,8 +87,8 @@ class ServerExchange:
     def __init__(self, url: str, name: str, connection: Connection, stop: threading.Event) -> None:
         self._url, self._name, self._connection, self._stop = url, name, connection, stop
 
-    def next_offer(self, after: int) -> Offer | None:
-        path = f"{protocol.MODEL}?after={after}"
+    def next_offer(self, after: int, id: str) -> Offer | None:
+        path = f"{protocol.MODEL}?after={after}" + (f"&id={urllib.parse.quote(id)}" if id else "")
         reply = _unless_stopped(lambda: self._send("GET", path, (200, 204)), self._stop)
         if reply is None or reply.status_code == 204:
             self._stop.wait(_jitter.uniform(0, 1))  # A crowded server answers at once.
@@ -169,24 +170,25 @@ class FolderExchange:
                 "`fedbeam init --model`, or a server's URL with its http:// or https://."
             )
 
-    def next_offer(self, after: int) -> Offer | None:
-        if offer := self._patiently(lambda: self._read_offer(after)):
+    def next_offer(self, after: int, id: str) -> Offer | None:
+        if offer := self._patiently(lambda: self._read_offer(after, id)):
             self._pause = self._shortest
             return offer
         self._stop.wait(self._pause)
         self._pause = min(1.1 * self._pause, 10 * self._shortest)
         return None
 
-    def _read_offer(self, after: int) -> Offer | None:
-        if (round := self._open_round()) <= after:
+    def _read_offer(self, after: int, id: str) -> Offer | None:
+        round, config = self._open_round(), self._folder.read(_CONFIG)
+        if round <= after and records.sha256(config) == id:
             return None
         try:
             model = self._folder.read(_model_path(round))
         except MissingFileError:  # It is being published, or has just expired.
             self._newest = 0
             return None
-        where = self._folder.locate(_CONFIG)
-        return Offer(round, model, records.load(self._folder.read(_CONFIG), ClientConfig, where))
+        loaded = records.load(config, ClientConfig, self._folder.locate(_CONFIG))
+        return Offer(round, model, loaded, records.sha256(config))
 
     def _open_round(self) -> int:
         """Returns the newest round that has a model. While nothing changes, it lists nothing."""
@@ -205,6 +207,8 @@ class FolderExchange:
         self._check(offer, upload)
         if self._patiently(self._open_round) > offer.round:
             raise RoundClosedError(f"Round {offer.round} is closed.")
+        if records.sha256(self._patiently(lambda: self._folder.read(_CONFIG))) != offer.id:
+            raise RoundClosedError(f"Round {offer.round} has another config now.")
         uploads = self._folder / paths.uploads(offer.round)
         if not self._patiently(lambda: uploads.create(self._file, bytes(upload))):
             raise RoundClosedError(f"Round {offer.round} has another upload from this client.")

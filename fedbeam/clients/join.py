@@ -132,13 +132,14 @@ class _Client:
     ) -> None:
         self._exchange, self._train, self._name = exchange, train, name
         self._on_progress, self._on_warning = on_progress, on_warning
-        self.rounds = self._done = 0
+        self.rounds = self._counted = 0
+        self._done = (0, "")
         self._unjudged: tuple[int, str] | None = None
         self._is_waiting = False
 
     def step(self, stop: threading.Event) -> None:
         """Takes part in the next round, if one opens soon."""
-        offer = self._exchange.next_offer(self._done)
+        offer = self._exchange.next_offer(*self._done)
         if offer is None or stop.is_set():
             if offer is None and not self._is_waiting:
                 self._on_progress("Waiting for the next round")
@@ -150,7 +151,7 @@ class _Client:
         self._unjudged = None
         if self._exchange.has_upload(offer.round):
             self._on_progress(f"Round {offer.round}: it already has an upload from {self._name}")
-            self._done = offer.round
+            self._done = (offer.round, offer.id)
         else:
             self._take_part(offer)
 
@@ -166,7 +167,8 @@ class _Client:
         except RoundClosedError as error:  # Should it take uploads again, it will be offered again.
             self._on_warning(f"Round {offer.round} went on without this upload. {error}")
             return
-        self.rounds, self._done = self.rounds + 1, offer.round
+        self.rounds += offer.round != self._counted  # A round that started again counts once.
+        self._counted, self._done = offer.round, (offer.round, offer.id)
         self._unjudged = (offer.round, records.sha256(upload))
         metrics = safetensors.decode(upload).metadata
         shown = [f"{n} {float(metrics[n]):.6g}" for n in metrics if n != "round"][-_METRICS_SHOWN:]

@@ -40,6 +40,10 @@ class ApiKeys:
     def __iter__(self) -> Iterator[str]:
         return (key for key, _ in self._entries.values())
 
+    @property
+    def have_names(self) -> bool:
+        return any(self._names)
+
     def is_taken(self, client: str) -> bool:
         """Whether a name is tied to a key."""
         return client in self._names

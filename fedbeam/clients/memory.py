@@ -5,10 +5,10 @@ import fcntl
 import itertools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from fedbeam.errors import StorageError
 from fedbeam.runs.records import sha256
 
 _KEPT = 100
@@ -23,7 +23,12 @@ class JoinedRounds:
         folder: Where to keep them. With `None`, they end with the process.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None, identity: object) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        identity: object,
+        on_warning: Callable[[str], None],
+    ) -> None:
         self._ids: collections.deque[str] = collections.deque(maxlen=_KEPT)
         self._file: IO[str] | None = None
         if folder is not None:
@@ -31,10 +36,10 @@ class JoinedRounds:
                 self._file = _take_file(Path(folder), sha256(json.dumps(identity).encode())[:16])
                 self._ids.extend(self._file.read().split())
             except OSError as error:
-                raise StorageError(
-                    f"Cannot keep this device's rounds in {folder}: {error.strerror}. Give a "
-                    "folder that it may write to as --state."
-                ) from None
+                on_warning(
+                    f"Cannot keep this device's rounds in {folder}: {error.strerror}. After a "
+                    "restart it may take part twice in one. Give another folder as --state."
+                )
 
     def __contains__(self, id: str) -> bool:
         return _mark(id) in self._ids

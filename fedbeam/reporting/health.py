@@ -29,8 +29,9 @@ _REQUEST_SECONDS = 10
 _REJECTIONS = {
     "too_large": r"^too large",
     "malformed": r"^(malformed|damaged|truncated|empty|unreadable|not a |a pickle|a TensorFlow)"
-    r"|does not read|other data follows|TensorFlow bundle",
+    r"|^line \d|^not FCv1|^a workbook|does not read|other data follows|TensorFlow bundle",
     "metadata": r"^its (num_examples|metadata)|^too many metrics|^a metric's name",
+    "participations": r"--max-participations",
     "outlier": r"others' median",
     "non_finite": r"NaN|infinit|floating point",
     "wrong_tensors": r" is missing|; the (plan needs|model has) ",

@@ -22,6 +22,7 @@ from fedbeam.serving.connections import Connection, Connections
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import OpenRound
+from fedbeam.serving.participants import Participants
 
 DOWNLOADS = "/files/"
 """Routes below this path take no key, as their URL is the secret."""
@@ -92,6 +93,8 @@ class ServerState:
         self.reply_url: str | None = None
         self.round: OpenRound | None = None
         """Another thread replaces it, so a handler reads it once."""
+        self.participants: Participants
+        """It is set before `round` is."""
         self.is_stopping = False
         self.loop: asyncio.AbstractEventLoop | None = None
         self._changed = asyncio.Event()

@@ -19,6 +19,7 @@ from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import Inbox, OpenRound
+from fedbeam.serving.participants import NEEDS_NAME, Participants
 from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings
 from fedbeam.serving.server import DeviceServer
 from fedbeam.steps.check import Source
@@ -111,6 +112,12 @@ def serve(
         on_info=on_info,
         on_warning=on_warning,
     )
+    if (
+        served is not opened
+        and opened.config().settings.max_participations
+        and not server.state.keys.have_names
+    ):
+        raise UsageError(f"{opened} {NEEDS_NAME}")
     task = (population or "") if task is None else check_name("task", task)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
     loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_warning)
@@ -204,6 +211,7 @@ class ServingWatcher(Watcher):
             )
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(round.close)
+                self._state.participants = Participants(self.run, self.round, round.config)
                 round.inbox.open()
                 on_failure.pop_all()
             self._state.round = round

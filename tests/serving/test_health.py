@@ -187,3 +187,18 @@ def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should():
     subprocess.run([promtool, "check", "rules", "--lint-fatal", ALERTS], check=True)
     subprocess.run([promtool, "test", "rules", ROOT / "tests/serving/alerts_test.yml"], check=True)
     subprocess.run([promtool, "check", "metrics"], input=Health().scrape().body, check=True)
+
+
+def test_epsilon_is_shown_as_status_gives_it_and_only_with_noise(run, tmp_path, cli):
+    noisy = ModelRun(
+        tmp_path / "noisy", {"w": floats(0, 0)}, clip=1, noise_multiplier=2, max_epsilon=50
+    )
+    for each in (run, noisy):
+        with serving(each.folder, goal=1) as server:
+            put(server, "a", weights_of(1))
+            server.next_round()
+            found = scrape(server.url)
+        privacy = json.loads(cli("status", each, "--json").out)["privacy"] or {}
+
+        assert found.get("privacy_epsilon") == privacy.get("epsilon")
+    assert (found["privacy_epsilon"] > 0, found["privacy_max_epsilon"]) == (True, 50)

@@ -128,6 +128,22 @@ def test_a_client_that_was_too_slow_goes_on_to_the_next_round(run, driven):
     assert run.folder.children("uploads/000001") == {"quick.safetensors"}
 
 
+def test_no_upload_counts_that_was_trained_under_a_replaced_config(run, driven):
+    def interrupted(weights, config):
+        if config["step"] == 2:
+            fedbeam.configure(run.folder, client_config={"step": 7})
+        return step(weights, config)
+
+    with driven(run.folder, 2) as driver:
+        early = in_background(driver.url, step, name="early", rounds=2)
+        eventually(lambda: stored(run))
+        assert fedbeam.join(driver.url, interrupted, name="late", rounds=2) == 2
+        assert early.result(PATIENCE) == 2
+        assert [driver.next_round().accepted for _ in range(2)] == [2, 2]
+
+    assert run.weights["w"].tolist() == [14, 14]
+
+
 def test_a_refusal_says_why(run, driven):
     returned = {
         "w holds NaN": ({"w": floats(np.nan, 0)}, 1, {}),

@@ -138,3 +138,34 @@ def test_a_restarted_device_does_not_take_part_again(tmp_path, monkeypatch):
     with serving(run, goal=2) as server:
         assert [start("a"), start("a", stop=declined), start("b")] == [1, 0, 1]
         assert server.next_round().accepted == 2
+
+
+def test_a_client_that_has_used_up_its_rounds_takes_no_place_in_the_goal(tmp_path):
+    private = {"clip": 1, "noise_multiplier": 1, "max_participations": 1}
+    with serving(ModelRun(tmp_path, {"w": floats(0, 0)}, **private).folder, goal=1) as server:
+        assert put(server, "a", weights_of(1)).status == 201
+        server.next_round()
+        again = put(server, "a", weights_of(1), round=2)
+
+        assert (again.status, b"--max-participations" in again.body) == (400, True)
+        assert put(server, "b", weights_of(1), round=2).status == 201
+
+
+def test_a_limit_on_participations_needs_devices_with_names(tmp_path, file):
+    case = Case("dp_noise-v2")
+    run = case.init(tmp_path / "run", min_clients=1, max_participations=1)
+    upload = (case.updates(1) / "client-0.ckpt").read_bytes()
+
+    def device(key):
+        return Device(server.url, headers={"x-goog-api-key": key})
+
+    with pytest.raises(UsageError, match="KEY NAME"):
+        fedbeam.serve(run, POPULATION, 1, port=0, api_key="key-open")
+    with serving(run, goal=1, api_key_file=file) as server:
+        (nameless := device("key-open")).check_in()
+        assert nameless.task_call("start").status == 403
+        assert device("key-a").ready(upload).submit().status == 200
+        server.next_round()
+        eventually(lambda: nameless.task_call("start").status == 403)  # Round 2 is open.
+
+        assert not device("key-a2").ask()

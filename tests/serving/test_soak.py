@@ -15,6 +15,7 @@ import pytest
 import fedbeam
 from fedbeam.reporting.status import round_uploads
 from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import client_name
 from tests.serving.servers import eventually
 from tests.serving.wire import request
 from tests.support import cloud
@@ -25,7 +26,7 @@ ROUNDS, GOAL, CLIENTS = 200, 4, ["c0", "c1", "c2", "c3", "c4"]
 # Each client moves a value of its own, so that the final model counts its uploads.
 TRAIN = f"""
 def train(weights, config):
-    weights["w"][int(config["client"][1])] += {GOAL}
+    weights["w"][int(config["client"][1])] += {GOAL} * config.get("factor", 1)
     return weights, 1, {{"loss": 1 / config["round"]}}
 """
 
@@ -121,9 +122,12 @@ def test_every_acknowledged_upload_counts_once_through_changes_and_a_kill(tmp_pa
         server.kill()
         server.wait()
         server = fleet.serve()
-        go_on(20)
+        go_on(10)
+        fedbeam.configure(run.folder, learning_rate=0.5)
+        go_on(10)
+        fedbeam.configure(run.folder, client_config={"factor": 2})
+        go_on(10)
         memory.clear()
-        # CONFIGURE
         go_on(max(ROUNDS - run.last_round(), 100))
 
         for client in clients:
@@ -135,19 +139,28 @@ def test_every_acknowledged_upload_counts_once_through_changes_and_a_kill(tmp_pa
         server.terminate()
         assert server.wait(120) == 0
 
-    acknowledged = collections.defaultdict(list)
+    acknowledged = collections.defaultdict(set)
     for name in CLIENTS:
         for entry in fleet.log(name):
             if sent := re.match(r"Round (\d+): sent", entry["message"]):
-                acknowledged[int(sent[1])].append(name)
+                acknowledged[int(sent[1])].add(name)
     expected = np.zeros(len(CLIENTS))
     for round in range(1, run.last_round() + 1):
         found = round_uploads(run.folder, round)
-        verdicts = [(each.client, each.verdict) for each in found.uploads]
-        assert verdicts == [(name, "accepted") for name in acknowledged[round]], round
-        rate = found.result.commit.config.settings.model.learning_rate
-        expected += rate * np.isin(CLIENTS, acknowledged[round])
-    assert run.last_round() >= ROUNDS
+        counted = [each.client for each in found.uploads if each.verdict == "accepted"]
+        assert len(counted) == len(found.uploads) == GOAL
+        # The new client config took the waiting uploads of one round out, as it must.
+        aside = run.folder.list(f"private/imports/{round:06d}/set-aside-2")
+        assert {*counted, *map(client_name, aside)} >= acknowledged[round] >= {*counted}, round
+        own = found.result.commit.config.settings.model
+        expected += (
+            own.learning_rate * own.client_config.get("factor", 1) * np.isin(CLIENTS, counted)
+        )
+    assert (run.last_round() >= ROUNDS, own.learning_rate, own.client_config) == (
+        True,
+        0.5,
+        {"factor": 2},
+    )
     assert fedbeam.load_weights(run.folder)["w"][: len(CLIENTS)].tolist() == expected.tolist()
     # To keep only one upload or model of each round would take 20 MB between these halves.
     first, second = map(np.median, np.array_split(memory, 2))

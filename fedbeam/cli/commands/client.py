@@ -106,18 +106,16 @@ def _join(arguments: argparse.Namespace, log: Log, stop: threading.Event) -> Non
 
 
 def _run_device(arguments: argparse.Namespace, log: Log, stop: threading.Event) -> None:
-    from fedbeam.clients.keys import read_api_key
     from fedbeam.clients.memory import default_folder
 
     if arguments.insecure:
         raise UsageError("--insecure does not go with a plan, whose graph needs TLS. Leave it out.")
-    key_file = arguments.api_key_file
     fedbeam.run_device(
         arguments.server,
         arguments.population,
         _files(arguments.data),
         arguments.rounds,
-        api_key=None if key_file is None else read_api_key(key_file),
+        api_key_file=arguments.api_key_file,
         cafile=arguments.cafile,
         patience=arguments.patience,
         state=arguments.state or default_folder(),

@@ -53,7 +53,8 @@ class ModelProtocol:
 
     async def _get_model(self, request: web.Request) -> web.StreamResponse:
         after = request.query.get("after")
-        round = await self._wait_for_round(-1 if after is None else _number(after, "after"))
+        last = -1 if after is None else _number(after, "after")
+        round = await self._wait_for_round(last, request.query.get("id"))
         if round is None and after is not None:
             return web.Response(status=204, headers=_NO_STORE)
         round = round or self._any_round()
@@ -72,15 +73,20 @@ class ModelProtocol:
         data = await round.read_file(paths.PLAN, gzipped=False)
         return web.Response(body=data, content_type="application/json", headers=_NO_STORE)
 
-    async def _wait_for_round(self, after: int) -> OpenRound | None:
-        """Returns a later round, once it takes uploads. A crowded server cuts the wait short."""
+    async def _wait_for_round(self, after: int, id: str | None = None) -> OpenRound | None:
+        """Returns a later round or one of another id, once it takes uploads.
+
+        A crowded server cuts the wait short.
+        """
         state, end = self._state, time.monotonic() + WAIT_SECONDS
-        while not ((round := state.round) and round.number > after and round.inbox.has_room):
+        while True:
+            round = state.round
+            if round and round.inbox.has_room and (round.number > after or (id and id != round.id)):
+                return round
             left = end - time.monotonic()
             if left <= 0 or state.is_stopping or state.connections.is_crowded:
                 return None
             await state.wait_for_change(min(left, _CROWD_POLL_SECONDS))
-        return round
 
     def _any_round(self) -> OpenRound:
         if (round := self._state.round) is None:
@@ -115,6 +121,9 @@ class ModelProtocol:
                     stack.callback((spool := round.spools.new()).release)
                     await bodies.receive(request, connection, spool.write, round.upload_limit)
                     keep_turn()
+                    if reason := self._state.participants.refusal(client_name(name)):
+                        self._state.health.rejected(reason)
+                        raise DataError(reason)
                     spool.wait_for_server()
                     await round.in_worker(lambda: round.accept(name, spool.read()))
         except RoundClosedError as error:

@@ -22,6 +22,7 @@ from fedbeam.runs import paths
 from fedbeam.serving import bodies, keys
 from fedbeam.serving.app import ServerState
 from fedbeam.serving.open_round import Inbox, OpenRound, upload_name
+from fedbeam.serving.participants import NEEDS_NAME
 from fedbeam.serving.spools import Spool
 
 Kind = TypeVar("Kind", bound=Message)
@@ -263,8 +264,14 @@ class SimpleProtocol:
         if not _SESSION.fullmatch(session):
             raise web.HTTPBadRequest(text="The session id is malformed.")
         task, client = self._assignments.get(session), self._state.client(request)
-        has_sent = round and client and round.has_counted(client)
-        if task is None and round and round.inbox.has_room and not has_sent:
+        if round and client is None and self._state.participants.limit:
+            raise web.HTTPForbidden(text=f"This key has no name. The run {NEEDS_NAME}")
+        is_done = (
+            round
+            and client
+            and (round.has_counted(client) or self._state.participants.refusal(client))
+        )
+        if task is None and round and round.inbox.has_room and not is_done:
             task = self._assignments[session] = self._new_assignment(request, round, abilities)
         return task if task and (not wanted or task.task_name in wanted) else None
 
