@@ -107,6 +107,17 @@ def test_a_fork_drops_a_cohort_and_needs_nothing_of_its_parent(run, tmp_path):
     assert fedbeam.replay(tmp_path / "fork").ok
 
 
+def test_a_raised_minimum_holds_for_cohorts_that_are_already_stored(run, tmp_path):
+    small, _ = run.store([1, 2, 3]), run.store([100] * 4)
+    fedbeam.run_round(run.folder)
+    waiting, _ = run.store([1, 2, 3]), run.store([100] * 4)
+    fedbeam.configure(run.folder, min_clients=4)
+
+    with pytest.raises(RunError, match="expose the total of 3 devices"):
+        fedbeam.fork(run.folder, tmp_path / "fork", 1, exclude=[small])
+    assert "--min-clients" in fedbeam.run_round(run.folder).rejected[waiting]
+
+
 def test_keys_expire_with_the_uploads(run):
     for _ in range(2):
         last = run.store([1, 2, 3])

@@ -188,6 +188,15 @@ def test_a_failed_cohort_costs_only_itself(run, hurry):
     assert "2 of its 3 devices submitted" in server.warnings[0]
 
 
+@pytest.mark.slow
+def test_the_largest_cohort_survives_the_most_dropouts(run, hurry):
+    with serving(run.folder, 67, cohort_size=100) as server:
+        devices = play(run.devices(server, range(100)), STEPS[:3])
+        play(play(devices[33:], ["submit"], hurry), ["unmask"])
+
+        assert run.totals(server.next_round()) == (sum(range(33, 100)), 67)
+
+
 def test_a_crowd_of_newcomers_pushes_no_device_out_of_its_cohort(run):
     with serving(run.folder, 3, limits=Limits(sessions=8)) as server:
         devices = play(run.devices(server, [1, 2, 3]), STEPS[:2])

@@ -29,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     result = fedbeam.init_run(**settings.keywords(arguments))
     rows = [*file_rows(result), ("uploads go to", f"{arguments.run.rstrip('/')}/uploads/000001/")]
+    if result.commit.config.is_masked:
+        rows.append(("secure sums", "only by secure aggregation, through `fedbeam serve`"))
     own, spent = result.commit.config.settings.model, result.commit.spent
     if own and own.noise_multiplier:
         rows.append(("noise multiplier", f"{own.noise_multiplier:g}"))
