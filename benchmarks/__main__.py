@@ -27,6 +27,7 @@ SUITES = {
     "model_rounds": ("models", MODELS),
     "model_updates": ("models", CURRENT, PEERS),
     "robust_rounds": ("models", MODELS),
+    "privacy": ("privacy", CURRENT),
     "cold_start": ("models", CURRENT),
     "model_simulation": ("models", MODELS),
     "model_memory": ("models", MODELS),

@@ -191,7 +191,7 @@ def privacy_lines(total: "Total | None") -> list[str]:
 
 
 def change_lines(changes: Sequence["PastChange"]) -> list[str]:
-    rows = [(each.round, each.made_at[:16], "; ".join(each.notes)) for each in changes]
+    rows = [(f"{each.round}*", each.made_at[:16], "; ".join(each.notes)) for each in changes]
     return table([("from round", "changed at (UTC)", "change"), *rows]) if rows else []
 
 

@@ -1,7 +1,11 @@
 """A run's privacy total, and its signs of trouble, in words."""
 
+from typing import TYPE_CHECKING
+
 from fedbeam.privacy.accounting import MOST_ROUNDS, Total, round_up
-from fedbeam.runs.records import Commit
+
+if TYPE_CHECKING:
+    from fedbeam.runs.records import Commit
 
 _FAR = 1.5
 """A count this many times over or under a plan's divisor is a concern."""
@@ -25,7 +29,7 @@ def describe_total(total: Total) -> str:
     return "; ".join([*parts, f"{least}{left} left in the budget of {total.max_epsilon:g}"])
 
 
-def divisor_signs(commit: Commit) -> dict[str, str]:
+def divisor_signs(commit: "Commit") -> dict[str, str]:
     """Returns a sentence, by its kind, if a DP plan's divisor is far from a round's count."""
     divisor = commit.spent.event.divisor if commit.spent and commit.spent.event else None
     count = commit.counts.accepted

@@ -3,20 +3,25 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from fedbeam.privacy.participation import Participations
 from fedbeam.runs import paths, records
 from fedbeam.runs.records import ShardListing, StoredFile
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name
 from fedbeam.storage import Folder
 
+if TYPE_CHECKING:
+    from fedbeam.privacy.participation import Participations
 
-def read(run: Run, table: StoredFile | None) -> Participations:
+
+def read(run: Run, table: StoredFile | None) -> "Participations":
+    from fedbeam.privacy.participation import Participations  # `status` does without NumPy.
+
     return Participations.decode(run.read(table)) if table else Participations.empty()
 
 
-def write(folder: Folder, round: int, counts: Participations) -> StoredFile:
+def write(folder: Folder, round: int, counts: "Participations") -> StoredFile:
     """Stores a table under a name of its own, where it means nothing until a commit names it."""
     data = counts.encode()
     file = StoredFile.of(f"{paths.numbered(paths.PARTICIPATIONS, round)}/{records.new_id()}", data)
@@ -24,13 +29,13 @@ def write(folder: Folder, round: int, counts: Participations) -> StoredFile:
     return file
 
 
-def counts_before(run: Run, round: int) -> Participations:
+def counts_before(run: Run, round: int) -> "Participations":
     """Returns the counts that a round starts from."""
     spent = run.commit(round - 1).spent
     return read(run, spent.participations if spent else None)
 
 
-def mark_exhausted(shard: ShardListing, counts: Participations, limit: int) -> ShardListing:
+def mark_exhausted(shard: ShardListing, counts: "Participations", limit: int) -> ShardListing:
     """Returns the shard, noting whose clients have been in as many rounds as they may."""
     is_exhausted = counts.of(map(client_name, shard.uploads)) >= limit
     exhausted = list(itertools.compress(shard.uploads, is_exhausted))

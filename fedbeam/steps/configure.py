@@ -36,17 +36,15 @@ from fedbeam.steps.tasks import (
 )
 from fedbeam.storage import Location, StorageOptions
 
-_CAN_BE_OFF = (
-    *("shard_size", "max_upload_bytes", "outlier_factor", "clip", "noise_multiplier"),
-    *("max_epsilon", "max_participations"),
-)
+_CAN_BE_OFF = ("outlier_factor", "clip", "noise_multiplier", "max_epsilon", "max_participations")
+_CAN_BE_UNSET = (*_CAN_BE_OFF, "shard_size", "max_upload_bytes")
 _OF_OPTIMIZER = ("learning_rate", "momentum", "beta1", "beta2", "tau")
 _NAMES = sorted(
     {*(field.name for field in dataclasses.fields(Settings)), *settings.FOR_MODELS}
     - {"onednn", "model"}
     | {"planned_rounds"}
 )
-_LONGEST_VALUE = 60
+_LONGEST_VALUE = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,7 +207,7 @@ def _merge(config: RoundConfig, given: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in merged.items()
-        if value is not False and not (name in _CAN_BE_OFF and value in (None, 0, "off"))
+        if value is not False and not (name in _CAN_BE_UNSET and value in (None, 0, "off"))
     }
 
 
@@ -298,14 +296,17 @@ def _describe(
     old, new = _in_force(before), _in_force(draft.config)
     for name in {**new, **old}:
         if json.dumps(old.get(name)) != json.dumps(new.get(name)):
-            yield f"{settings.flag(name)} {spell(old.get(name))} -> {spell(new.get(name))}"
+            was, now = (spell(name, each.get(name, False)) for each in (old, new))
+            yield f"{settings.flag(name)} {was} -> {now}"
     savepoint = run.inputs(round, before).files[paths.SAVEPOINT]
     if values and records.sha256(draft.state[paths.SAVEPOINT]) != savepoint.sha256:
-        yield from (f"{name} = {spell(value)}" for name, value in values.items())
+        yield from (f"{name} = {spell(name, value)}" for name, value in values.items())
 
 
-def spell(value: Any) -> str:
+def spell(name: str, value: Any) -> str:
     """Returns a setting's value, in short."""
+    if value is None and name not in _CAN_BE_OFF:
+        return "default"
     if value is None or isinstance(value, bool):
         return "on" if value else "off"
     text = f"{value:.12g}" if isinstance(value, float) else json.dumps(value).strip('"')

@@ -52,6 +52,14 @@ def test_the_server_clips_and_counts_clients_equally_and_each_alone(tmp_path):
     assert run.weights["w"] == pytest.approx([0.6 / 5, 0.8 / 5, 4e-3 / 5, 0], abs=2e-4)
 
 
+def test_the_largest_delta_is_held_to_the_smallest_clip(tmp_path):
+    run = NoisyRun(tmp_path, noise_multiplier=1e-4, clip=2.4e-7)
+    run.upload("liar", {"w": np.array([3e38, 0, 0, 0], np.float32)})
+    run.round()
+
+    assert run.weights["w"][0] == pytest.approx(2.4e-7, rel=1e-3)
+
+
 def test_no_metric_or_example_count_is_published(tmp_path, cli):
     run = NoisyRun(tmp_path / "run")
     for client in "ab":

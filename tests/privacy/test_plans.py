@@ -109,7 +109,7 @@ def test_every_view_shows_the_total_and_status_needs_no_accountant(tmp_path, cli
     script = "import sys, fedbeam.cli as c; c.run(sys.argv[1:]); print(*sys.modules)"
     said = subprocess.check_output([sys.executable, "-c", script, "status", str(run)], text=True)
 
-    assert "dp_accounting" not in said
+    assert not {"dp_accounting", "numpy"} & set(said.split())
     for text in (said, (tmp_path / "report.html").read_text()):
         assert "epsilon 2.255 at delta 1e-06; 2 rounds left" in text
     [events] = (tmp_path / "events").iterdir()

@@ -1,7 +1,7 @@
 """Change a run's settings, plan or state, from the next round that begins.
 
 With no option it prints the settings and their history. It is safe beside `watch` and `serve`.
-A limit, the clip, the noise or the budget is turned off with the value `off`.
+The value `off` turns off the clip, the noise, the budget or a limit. Defaults are those of `init`.
 """
 
 import argparse
@@ -66,6 +66,6 @@ def _setting_lines(result: "Configuration") -> list[str]:
     from fedbeam.steps.configure import spell
     from fedbeam.steps.settings import flag
 
-    rows = [(flag(name), spell(value)) for name, value in result.settings.items()]
+    rows = [(flag(name), spell(name, value)) for name, value in result.settings.items()]
     history = views.change_lines(result.changes) or ["Nothing has changed since the run began."]
     return [result.config.describe(), *table(rows, indent="  "), "", *history]

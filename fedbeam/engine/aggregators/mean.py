@@ -21,6 +21,7 @@ from fedbeam.formats import safetensors
 from fedbeam.privacy.seeds import Seed
 
 _DELTAS = "its weighted delta"
+_LEAST_FLOAT32 = float(np.finfo(np.float32).tiny)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,9 @@ class _WeightedSum:
         report, weight = self._mean.weigh(update)
         scale = sent.clip_scale(update, self._mean.clip)
         for number, start, chunk in sent.deltas(update):
-            if scale * weight != 1:
+            if scale < _LEAST_FLOAT32:  # Rounded to float32, it could leave the delta too long.
+                chunk[...] = chunk.astype(float) * (scale * weight)
+            elif scale * weight != 1:
                 chunk *= scale * weight
             self.vectors[number][start : start + len(chunk)] += chunk
         self._count(report, weight)
