@@ -158,23 +158,3 @@ def convert_to_tflite(converter: Any, targets: Sequence[str]) -> bytes:
         return converter.convert()
     except ConverterError as error:
         raise ValueError(str(error)) from None
-
-
-def make_tracked_containers_traceable() -> None:
-    """Lets TensorFlow 2.14 save a `tf.Module` that holds tuples or dicts, in the whole process.
-
-    A module wraps each container in a proxy. TensorFlow then asks whether the proxy follows its
-    tracing protocol, and with typing-extensions 4.6 or later, which Beam needs, the question
-    raises. This makes the answer a yes, and traces what the proxy wraps, as after a no.
-    """
-    if not tf.__version__.startswith("2.14."):
-        return
-    from tensorflow.core.function import trace_type
-    from tensorflow.python.trackable import data_structures
-
-    def tracing_type(proxy: Any, context: Any) -> Any:
-        return trace_type.from_value(proxy.__wrapped__, context)
-
-    for proxy_class in (data_structures._TupleWrapper, data_structures._DictWrapper):
-        proxy_class.__tf_tracing_type__ = tracing_type
-        tf.types.experimental.SupportsTracingProtocol.register(proxy_class)

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from fedbeam import checkpoints
 from fedbeam.clients.addresses import File
-from fedbeam.compat.tensorflow import make_tracked_containers_traceable
 from fedbeam.compiler.client import example_selectors
 from fedbeam.compiler.federated import tff
 from fedbeam.compiler.values import to_tensors
@@ -70,7 +69,6 @@ class FederatedContext(tff.program.FederatedContext):
     ) -> None:
         Launcher(options)
         self._cohorts = CohortSettings(cohort_size, step_timeout)
-        make_tracked_containers_traceable()  # Or else FileProgramStateManager cannot save a state.
         self.population_name, self._base, self._options = population_name, base_context, options
         endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
         server = DeviceServer(population_name, endpoint, retry_seconds=retry_seconds)
