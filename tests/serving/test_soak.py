@@ -164,7 +164,6 @@ def test_every_acknowledged_upload_counts_once_through_changes_and_a_kill(tmp_pa
     assert fedbeam.load_weights(run.folder)["w"][: len(CLIENTS)].tolist() == expected.tolist()
     # To keep only one upload or model of each round would take 20 MB between these halves.
     first, second = map(np.median, np.array_split(memory, 2))
-    print("MEMORY", first, second, [m >> 20 for m in memory[::10]], run.last_round())
     assert second - first < 10e6
     assert not any(key in str(fleet.log("serve")) for key in (old, new))
     replayed = subprocess.run([FEDBEAM, "replay", run.folder.url], capture_output=True, text=True)
