@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import functools
 import inspect
 import logging
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from apache_beam.options.pipeline_options import PipelineOptions
@@ -16,6 +18,7 @@ _SAMPLING_MILLISECONDS = 4
 _lock = threading.Lock()
 _restore = contextlib.ExitStack()
 _users = 0
+_signatures: dict[Callable, tuple[list, list]] = {}
 
 
 @contextlib.contextmanager
@@ -44,6 +47,7 @@ def _change_settings() -> None:
     from apache_beam.io.filesystems import FileSystems
     from apache_beam.options.value_provider import RuntimeValueProvider
     from apache_beam.runners.worker.statesampler import StateSampler
+    from apache_beam.transforms import core
 
     root, sampler = logging.getLogger(), StateSampler.__init__
     if not root.handlers:  # Beam would add one for good, and log each error that it also raises.
@@ -60,6 +64,7 @@ def _change_settings() -> None:
         (RuntimeValueProvider, "runtime_options"),
         (typecoders.registry, "update_compatibility_version"),
         (sampler, "__defaults__"),
+        (core, "get_function_args_defaults"),
     ):
         if hasattr(owner, name):
             _restore.callback(setattr, owner, name, getattr(owner, name))
@@ -67,6 +72,24 @@ def _change_settings() -> None:
         _restore.callback(pickler.set_library, pickler.USE_DILL_UNSAFE)
     if sampler.__defaults__ == (200,):
         sampler.__defaults__ = (_SAMPLING_MILLISECONDS,)
+    if inspect_arguments := getattr(core, "get_function_args_defaults", None):
+        core.get_function_args_defaults = functools.partial(_arguments, inspect_arguments)
+
+
+def _arguments(inspect_arguments: Callable, method: Callable) -> tuple[list, list]:
+    """Returns what Beam finds out about a function, which for its own methods never changes.
+
+    It asks about each method of each step eight times, which is a quarter of a small job's time.
+    """
+    function = method.__func__ if isinstance(method, types.MethodType) else None
+    if not isinstance(function, types.FunctionType) or "<locals>" in function.__qualname__:
+        return inspect_arguments(method)
+    if not str(function.__module__).startswith("apache_beam."):
+        return inspect_arguments(method)
+    if function not in _signatures:
+        _signatures[function] = inspect_arguments(method)
+    names, defaults = _signatures[function]
+    return list(names), list(defaults)
 
 
 def _is_no_warning_about_threads(record: logging.LogRecord) -> bool:
