@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from fedbeam.runs.attempts import Attempt, Partial, Shard
@@ -20,11 +21,12 @@ class RunRound(beam.PTransform):
 
     attempt: Attempt
 
-    def expand(self, pipeline: beam.Pipeline) -> beam.PCollection[Commit]:
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Commit]:
         shards = self.attempt.shards
-        alone = len(shards) == 1  # Then a shuffle would only take time.
+        # With one shard or one worker, a shuffle would only take time.
+        alone = len(shards) == 1 or _has_one_worker(begin.pipeline)
         return (
-            pipeline
+            begin
             | "Shards" >> Spread([shards] if alone else shards)
             | Aggregate(whole_rounds=alone, passes=passes_of(self.attempt))
             | CommitRound(self.attempt)
@@ -81,6 +83,11 @@ class CommitRound(beam.PTransform):
 
     def expand(self, partials: beam.PCollection) -> beam.PCollection[Commit]:
         return partials | "Commit" >> beam.Map(_commit, self.attempt)
+
+
+def _has_one_worker(pipeline: beam.Pipeline) -> bool:
+    is_direct = isinstance(pipeline.runner, FnApiRunner)
+    return is_direct and pipeline.options.view_as(DirectOptions).direct_num_workers == 1
 
 
 def passes_of(attempt: Attempt) -> int:
