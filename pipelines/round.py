@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from fedbeam.errors import (
     FedbeamError,
     JobError,
+    MissingFileError,
     NotReadyError,
     RoundError,
     StorageError,
@@ -16,7 +17,7 @@ from fedbeam.errors import (
 from fedbeam.pipelines.runners.launcher import Launcher, fold_workers
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
-from fedbeam.runs import commits, lineage
+from fedbeam.runs import changes, commits, lineage
 from fedbeam.runs.attempts import Attempt
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.history import RoundResult, round_result
@@ -190,6 +191,13 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
                 # Once outputs are staged, their commit may still be on its way.
                 if has_ended and not attempt.workspace.children("outputs"):
                     attempt.discard()
+            if isinstance(noted or error, MissingFileError | NotReadyError) and changes.is_renewed(
+                run, attempt.config
+            ):
+                raise NotReadyError(
+                    f"A change to {run} set the uploads of round {attempt.round} aside while it "
+                    "ran. Run it again when new ones have arrived."
+                ) from None
             raise noted or error from error.__cause__
     if not launcher.is_direct and not run.is_committed(attempt.round):
         raise JobError(

@@ -134,16 +134,21 @@ def simulate(
         for number in _rounds_to_run(opened, rounds, f"{rounds} {clients} {seed} {source}"):
             sample = everyone.sample(clients, seed, number)
             uploads = [client.name + simulator.suffix for client in sample]
-            while True:
+            while True:  # Until no change has replaced what the clients trained on.
                 config = open_config(opened, number)
                 require_budget(opened, number)
                 failures = _run_clients(opened, number, simulator, sample, launcher, progress)
-                if not changes.is_renewed(opened, config) or opened.is_committed(number):
+                for line in _describe(number, failures):
+                    on_setback(line)
+                if changes.is_renewed(opened, config) and not opened.is_committed(number):
+                    opened.uploads(number).delete("", uploads)
+                    continue
+                try:
+                    results.append(_finish_round(opened, number, options, uploads, failures))
                     break
-                opened.uploads(number).delete("", uploads)
-            for line in _describe(number, failures):
-                on_setback(line)
-            results.append(_finish_round(opened, number, options, uploads, failures))
+                except RoundError:
+                    if not changes.is_renewed(opened, config):
+                        raise
             on_round(results[-1])
             loop.after(number)
     opened.folder.delete(paths.PRIVATE, [_GOAL])

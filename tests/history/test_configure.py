@@ -1,18 +1,23 @@
 """`fedbeam configure`."""
 
 import concurrent.futures
+import contextlib
+import itertools
 import json
-import threading
+import time
 
 import numpy as np
 import pytest
 
 import fedbeam
 from fedbeam.errors import CheckpointError, NotReadyError, StorageError, UsageError
+from fedbeam.pipelines.round import run_attempt
+from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.runs import changes
 from fedbeam.runs.run import Run
 from fedbeam.steps import round as steps
 from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
+from tests.support.faults import Fault, FaultyFileSystem
 from tests.support.model_runs import ModelRun, floats
 from tests.support.privacy import NoisyRun, exact_epsilon, total
 
@@ -96,6 +101,60 @@ def test_a_round_that_had_begun_keeps_its_config_and_the_change_follows_it(run):
     assert replays(run)
 
 
+def test_a_round_that_loses_its_uploads_to_a_change_commits_nothing(run):
+    run.upload("a", {"w": floats(100)})
+    begun = fedbeam.begin_round(run.folder)
+    fedbeam.configure(run.folder, client_config={"lr": 3})
+
+    with pytest.raises(NotReadyError, match="set the uploads of round 1 aside"):
+        run_attempt(begun, Launcher(None), None)
+    assert step(run) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_fault_at_any_storage_call_makes_a_change_whole_or_not_at_all(
+    when, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    for at in itertools.count():
+        run = ModelRun(f"faulty://{tmp_path}/{at}", {"w": floats(0)})
+        run.upload("old", {"w": floats(1)})
+
+        monkeypatch.setattr(FaultyFileSystem, "fault", fault := Fault(at, when, lasting=True))
+        with contextlib.suppress(StorageError):
+            fedbeam.configure(run.folder, momentum=0.5, learning_rate=2, client_config={"lr": 3})
+        monkeypatch.setattr(FaultyFileSystem, "fault", Fault())
+
+        config = steps.open_config(Run.open(run.folder), 1)
+        assert (b'"lr":3' in run.folder.read("clients/config.json")) == bool(config.revision)
+        run.upload("new", {"w": floats(3)})
+        run.round()
+        assert run.weights["w"] == (6 if config.revision else 2)
+        run.folder.delete("")
+        if not fault.struck:
+            break
+    assert at > 20
+
+
+@pytest.mark.slow
+def test_changes_that_race_with_a_simulation_leave_every_round_under_one_config(run):
+    def train(weights, config):
+        return weights, 1, {"lr": config["lr"]}
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        rounds = pool.submit(fedbeam.simulate, run.folder, train=train, population=2, rounds=25)
+        for number in range(2, 14):
+            while Run.open(run.folder).last_round() < number and not rounds.done():
+                time.sleep(0.001)
+            time.sleep(0.007 * number)  # So that changes strike at many points of a round.
+            fedbeam.configure(run.folder, client_config={"lr": number}, momentum=number % 2 / 2)
+
+    for result in rounds.result():
+        assert result.metrics["lr"] == result.commit.config.settings.model.client_config["lr"]
+    assert replays(run)
+
+
 def test_a_change_that_was_cut_short_is_finished_by_the_next_round(run, monkeypatch):
     run.upload("a", {"w": floats(100)})
 
@@ -122,14 +181,14 @@ def test_rival_changes_all_take_effect(run):
 
 
 def test_a_running_watch_takes_up_a_change(tmp_path):
-    run, stop = ModelRun(tmp_path, {"w": floats(0)}, min_clients=2), threading.Event()
+    run = ModelRun(tmp_path, {"w": floats(0)}, min_clients=2)
     run.upload("good", {"w": floats(1)})
     run.upload("bad", b"broken")
 
     def mend(_warning):
         fedbeam.configure(run.folder, min_clients=1, learning_rate=3)
 
-    assert fedbeam.watch(run.folder, 2, rounds=1, on_warning=mend, stop=stop) == 1
+    assert fedbeam.watch(run.folder, 2, rounds=1, on_warning=mend) == 1
     assert run.weights["w"] == 3
 
 

@@ -72,7 +72,8 @@ def test_rival_drivers_spend_the_last_round_once(tmp_path):
     assert total(run).epsilon == rounds_worth(1)
 
 
-@pytest.mark.parametrize("when", [pytest.param("before", marks=pytest.mark.slow), "after"])
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "after"])
 def test_a_fault_at_any_storage_call_neither_spends_twice_nor_releases_unspent(
     when, tmp_path, monkeypatch
 ):
