@@ -43,6 +43,8 @@ class SumNoise:
     """Laplace's b, or the Gaussian's standard deviation."""
     threshold: float | None = None
     """In open mode, what the noisy sum must reach for its group to be released."""
+    margin: float = 0.0
+    """How far that threshold lies above what one client can add."""
 
     @property
     def stddev(self) -> float:
@@ -113,11 +115,11 @@ def _sum_noise(epsilon: float, delta: float, groups: int, bounds: Bounds, open: 
     sensitivity = min(math.sqrt(2 * groups) * bounds.linf, 2 * bounds.l2)
     sigma = _gaussian_sigma(epsilon, delta / 2 if open else delta, sensitivity)
     if sigma < math.sqrt(2) * b:
-        quantile = statistics.NormalDist().inv_cdf(_share(delta / 2, 2 * groups))
-        return SumNoise("gaussian", sigma, bounds.linf - sigma * quantile if open else None)
+        margin = -sigma * statistics.NormalDist().inv_cdf(_share(delta / 2, 2 * groups))
+        return SumNoise("gaussian", sigma, bounds.linf + margin if open else None, margin)
     d = _share(delta, 2 * groups)
     margin = -b * math.log(2 * d) if d <= 0.5 else b * math.log(2 - 2 * d)
-    return SumNoise("laplace", b, bounds.linf + margin if open else None)
+    return SumNoise("laplace", b, bounds.linf + margin if open else None, margin)
 
 
 def _gaussian_sigma(epsilon: float, delta: float, sensitivity: float) -> float:

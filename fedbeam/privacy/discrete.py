@@ -27,7 +27,6 @@ class GridNoise:
     """A sum's noise, in steps of about a billionth of its scale."""
 
     noise: SumNoise
-    bounds: Bounds
     step: float
     """A power of two. Each client's contribution must be a multiple of it."""
 
@@ -35,9 +34,9 @@ class GridNoise:
     def of(cls, noise: SumNoise, bounds: Bounds, whole: bool) -> "GridNoise":
         """Returns the grid for a sum of whole numbers, or of floats."""
         # Floats on this grid add up exactly, over 2**23 clients.
-        size = noise.scale if whole else max(noise.scale, bounds.largest)
+        size = max(noise.scale, 1 if whole else bounds.largest)
         step = math.ldexp(1.0, math.frexp(size)[1] - _GRID_BITS)
-        return cls(noise, bounds, min(step, 1.0) if whole else step)
+        return cls(noise, min(step, 1.0) if whole else step)
 
     def add(self, generator: Generator, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns 64-bit sums with their noise, and whether each reaches the threshold.
@@ -51,16 +50,15 @@ class GridNoise:
             noisy = exact = sums + drawn * self.step + 0.0
         else:
             # Each part depends on the noisy sum alone, and so does all that is made of them.
-            whole, fraction = np.divmod(drawn, min(round(1 / self.step), 1 << 62))
+            whole, fraction = np.divmod(drawn, round(1 / self.step))
             fraction = fraction * self.step
             exact = _add_within_range(sums, whole) + fraction
             noisy = _add_within_range(sums, whole + (fraction >= 0.5))
         if self.noise.threshold is None:
             return noisy, np.ones(len(sums), bool)
         # The scale was rounded up, and a discrete tail starts up to one step later.
-        margin = self.noise.threshold - self.bounds.linf
-        extra = abs(margin) * (steps * self.step / self.noise.scale - 1) + self.step
-        return noisy, exact >= self.noise.threshold + extra
+        extra = abs(self.noise.margin) * (steps * self.step / self.noise.scale - 1) + self.step
+        return noisy, exact > self.noise.threshold + extra
 
 
 def laplace(generator: Generator, scale: int, count: int) -> np.ndarray:

@@ -102,6 +102,13 @@ def test_selection_keeps_a_group_by_its_contributors(contributors, chance):
     assert_rate(len(released(table, 1, contributors)), chance)
 
 
+@pytest.mark.parametrize("epsilon", [1e6, 1e12, 1e19])
+def test_the_faintest_noise_changes_no_integer_and_still_hides_a_lone_key(epsilon):
+    table = table_of(epsilon=epsilon, delta=1e-9)
+
+    assert (set(released(table, 2)), len(released(table, 1))) == ({2}, 0)
+
+
 def test_a_noisy_float_lies_on_one_grid_whatever_was_added_up():
     table = table_of("float64", epsilon=50, max_groups=50)
     columns = {"id": np.arange(50), "n": np.random.default_rng(0).random(50)}

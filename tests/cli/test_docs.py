@@ -22,6 +22,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
     [
         "own-plan",
         "replay",
+        pytest.param("analytics", marks=pytest.mark.slow),
         *(pytest.param(n, marks=TFF_AND_SLOW) for n in ("tff", "monitoring")),
     ],
 )

@@ -282,7 +282,7 @@ def _require_private_form(table: Table, named: Iterable[str]) -> None:
 def _read_privacy(table: Table, config: _Config, named: dict[str, str], state: Tensors) -> Privacy:
     epsilon, delta = _number(state, named["epsilon"]), _number(state, named["delta"])
     if not epsilon >= _LEAST_EPSILON:
-        raise PlanError(f"its epsilon is {epsilon}, and must be a positive number")
+        raise PlanError(f"its epsilon is {epsilon}, and must be at least {_LEAST_EPSILON:g}")
     if not _LEAST_DELTA <= delta < 1:
         raise PlanError(f"its delta is {delta}, and must be above 0 and below 1")
     max_groups = _count(state, named[MAX_GROUPS]) if table.keys else 1
