@@ -41,6 +41,7 @@ _SUFFIX = ".safetensors"
 _CONFIG = paths.MODEL_FILES[paths.CLIENT_PLAN]
 _LOCAL_PAUSE, _REMOTE_PAUSE, _LONGEST_PAUSE = 0.05, 0.5, 5.0
 _STOP_POLL_SECONDS = 0.2
+_KEY_TRIES = 10
 _REMEDIES = {
     401: "Give the server's key with --api-key-file.",
     403: "Check --name and --api-key-file.",
@@ -86,6 +87,7 @@ class ServerExchange:
 
     def __init__(self, url: str, name: str, connection: Connection, stop: threading.Event) -> None:
         self._url, self._name, self._connection, self._stop = url, name, connection, stop
+        self._was_admitted = False
 
     def next_offer(self, after: int, id: str) -> Offer | None:
         path = f"{protocol.MODEL}?after={after}" + (f"&id={urllib.parse.quote(id)}" if id else "")
@@ -135,10 +137,18 @@ class ServerExchange:
         headers: dict[str, str] | None = None,
         body: Buffer | None = None,
     ) -> requests.Response:
-        try:
-            return self._connection.send(method, self._url + path, answers, headers, body)
-        except RefusedError as error:
-            raise ServerError(f"{error} {_REMEDIES.get(error.status, 'Check the URL.')}") from None
+        tries = _KEY_TRIES if self._was_admitted else 0
+        while True:
+            try:
+                reply = self._connection.send(method, self._url + path, answers, headers, body)
+            except RefusedError as error:
+                # The two ends of a new key take it up a moment apart.
+                if error.status == 401 and (tries := tries - 1) > 0 and not self._stop.wait(1):
+                    continue
+                remedy = _REMEDIES.get(error.status, "Check the URL.")
+                raise ServerError(f"{error} {remedy}") from None
+            self._was_admitted = True
+            return reply
 
 
 class FolderExchange:

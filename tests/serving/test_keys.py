@@ -169,3 +169,16 @@ def test_a_limit_on_participations_needs_devices_with_names(tmp_path, file):
         eventually(lambda: nameless.task_call("start").status == 403)  # Round 2 is open.
 
         assert not device("key-a2").ask()
+
+
+def test_a_client_outlasts_a_key_that_changes_at_both_ends_at_once(run, file, tmp_path):
+    (own := tmp_path / "own").write_text("key-a")
+
+    def train(weights, config):
+        for each in (own, file):
+            each.write_text("key-new clinic a\n")
+        return weights, 1
+
+    with serving(run.folder, goal=2, api_key_file=file) as server:
+        assert fedbeam.join(server.url, train, "clinic a", 1, api_key_file=own) == 1
+        eventually(lambda: put(server, "b", b"", headers=bearer("key-open")).status == 401)
