@@ -1,7 +1,7 @@
 # One image for Dataflow's workers and for the Flex Template's launcher. See README.md.
 FROM apache/beam_python3.11_sdk:2.79.0
 
-COPY --from=gcr.io/dataflow-templates-base/python311-template-launcher-base:latest \
+COPY --from=gcr.io/dataflow-templates-base/python311-template-launcher-base:20230622_RC00 \
     /opt/google/dataflow/python_template_launcher /opt/google/dataflow/python_template_launcher
 
 COPY . /fedbeam

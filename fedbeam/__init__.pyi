@@ -21,6 +21,7 @@ from .reporting.export import export as export
 from .reporting.export import load_into_keras as load_into_keras
 from .reporting.export import load_savepoint as load_savepoint
 from .reporting.export import load_weights as load_weights
+from .reporting.inspection import inspect as inspect
 from .reporting.report import report as report
 from .reporting.results import load_result as load_result
 from .reporting.status import status as status

@@ -23,6 +23,7 @@ from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher, cores
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
+from fedbeam.reporting.tensorboard import follow
 from fedbeam.runs import changes, commits, paths, records
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
@@ -59,6 +60,7 @@ def simulate(
     evaluate_plan: Source | None = None,
     evaluate_data: Location | None = None,
     evaluate_every: int | None = None,
+    tensorboard: Location | None = None,
     storage_options: StorageOptions = None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
     on_evaluation: OnEvaluation = lambda evaluation: None,
@@ -79,6 +81,7 @@ def simulate(
         seed: Decides who is sampled, and each client's `config["seed"]`.
         evaluate, evaluate_plan, evaluate_data, evaluate_every, on_evaluation: As in `watch`, but
             each evaluation ends before the next round begins.
+        tensorboard: A folder in which to keep the run's history as TensorBoard's event files.
         on_round: Gets each round's result.
         on_setback: Is told of each evaluation that fails, and of each client that fails and so is
             left out of its round.
@@ -119,6 +122,7 @@ def simulate(
         source = records.sha256(records.dump([client.name for client in everyone.clients]))
     clients = len(everyone.clients) if clients is None else clients
     _check_counts(opened, everyone, clients, rounds)
+    on_round, on_evaluation = follow(opened, tensorboard, on_setback, on_round, on_evaluation)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
     loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_setback)
 

@@ -14,6 +14,7 @@ from fedbeam.pipelines.round import run_round
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.reporting.health import Health, serve_health
+from fedbeam.reporting.tensorboard import follow
 from fedbeam.runs import commits
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
@@ -39,6 +40,7 @@ def watch(
     evaluate_plan: Source | None = None,
     evaluate_data: Location | None = None,
     evaluate_every: int | None = None,
+    tensorboard: Location | None = None,
     metrics_host: str = "localhost",
     metrics_port: int | None = None,
     storage_options: StorageOptions = None,
@@ -60,6 +62,7 @@ def watch(
             own, beside the next rounds, and its results are stored as `fedbeam.evaluate` does.
         evaluate_plan, evaluate_data: In its place, an evaluation plan and its clients' folder.
         evaluate_every: Evaluates the rounds whose number is a multiple of this; by default all.
+        tensorboard: A folder in which to keep the run's history as TensorBoard's event files.
         metrics_host, metrics_port: Where to answer /healthz and /metrics. Port 0 takes any.
         on_ready: Gets the URL of that port, once it listens.
         on_round: Gets each round's result.
@@ -77,6 +80,7 @@ def watch(
     """
     opened, health = Run.open(run, storage_options), None if metrics_port is None else Health()
     watcher = Watcher(opened, goal, deadline, options, health=health)
+    on_round, on_evaluation = follow(opened, tensorboard, on_warning, on_round, on_evaluation)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
     loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_warning)
     with contextlib.ExitStack() as listening, loop.in_background(on_round, stop) as on_round:

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -14,10 +13,16 @@ from fedbeam.cli.printing import note
 from fedbeam.errors import FedbeamError
 
 _INTERRUPTED = 130
+_JOBS = {
+    "start a run": ("compile", "check", "init", "configure"),
+    "run its rounds": ("simulate", "round", "watch", "serve", "client"),
+    "see the results": ("status", "report", "evaluate", "export", "inspect"),
+    "go back, and clear up": ("replay", "fork", "expire"),
+}
 _EXAMPLE = """\
 example:
-  fedbeam init runs/digits --plan plan.pb --checkpoint initial.ckpt --min-clients 10
-  fedbeam round runs/digits --round 1 --updates uploads/
+  fedbeam init runs/mine --model model.safetensors --min-clients 10
+  fedbeam simulate runs/mine --train my.py:train --population 100 --clients 20 --rounds 30
 
 exit status: 0 done, 1 failed, 2 wrong usage, 3 a replay differs,
   4 the privacy budget is spent, 75 the round is not ready yet"""
@@ -57,21 +62,23 @@ def build_parser() -> argparse.ArgumentParser:
         "allow_abbrev": False,
         "formatter_class": argparse.RawDescriptionHelpFormatter,
     }
-    parser = argparse.ArgumentParser(
-        prog="fedbeam", description=fedbeam.__doc__, epilog=_EXAMPLE, **style
-    )
+    parser = argparse.ArgumentParser(prog="fedbeam", description=fedbeam.__doc__, **style)
     parser.add_argument("--version", action="version", version=f"fedbeam {fedbeam.__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{module.name}")
-        description = command.__doc__ or ""
-        subparser = subparsers.add_parser(
-            module.name,
-            help=description.splitlines()[0],
-            description=description,
-            epilog=f"example:\n  {command.EXAMPLE}",
-            **style,
-        )
-        subparser.set_defaults(command=command, parser=subparser)
-        command.add_arguments(subparser)
+    subparsers = parser.add_subparsers(
+        metavar="COMMAND", required=True, help="one of those below; each has its own --help"
+    )
+    overview = []
+    for job, names in _JOBS.items():
+        overview.append(f"{job}:")
+        for name in names:
+            command = importlib.import_module(f"{commands.__name__}.{name}")
+            description, example = command.__doc__ or "", f"example:\n  {command.EXAMPLE}"
+            overview.append(f"  {name:10} {description.splitlines()[0]}")
+            subparser = subparsers.add_parser(
+                name, description=description, epilog=example, **style
+            )
+            subparser.set_defaults(command=command, parser=subparser)
+            command.add_arguments(subparser)
+        overview.append("")
+    parser.epilog = "\n".join([*overview, _EXAMPLE])
     return parser

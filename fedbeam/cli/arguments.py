@@ -14,7 +14,7 @@ _SECONDS = {
 }
 # Under such a key, digits are text.
 _CREDENTIAL = re.compile("key|secret|token|pass|project")
-_NOT_KEYWORDS = ("command", "parser", "json", "tensorboard")
+_NOT_KEYWORDS = ("command", "parser", "json")
 
 
 def keywords(arguments: argparse.Namespace, *without: str) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument_group("Beam options", "follow these, such as --runner=DataflowRunner")
 
 
-def add_phase(parser: argparse.ArgumentParser) -> None:
+def add_phase(parser: Any) -> None:
     parser.add_argument(
         "--phase",
         type=str.lower,

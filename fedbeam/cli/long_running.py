@@ -7,7 +7,7 @@ import json
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from fedbeam.cli.arguments import keywords, positive
 from fedbeam.cli.loading import load
@@ -16,11 +16,8 @@ from fedbeam.cli.views import round_json, round_lines
 from fedbeam.errors import FedbeamError
 
 if TYPE_CHECKING:
-    from fedbeam.reporting.tensorboard import EventFiles
     from fedbeam.runs.evaluations import Evaluation
     from fedbeam.runs.history import RoundResult
-
-_Result = TypeVar("_Result")
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -43,7 +40,7 @@ def evaluation_keywords(arguments: argparse.Namespace, log: "Log | None" = None)
     show = log.evaluation if log else lambda evaluation: say(*_evaluation_lines(evaluation))
     return flags | {
         "evaluate": arguments.evaluate and load(arguments.evaluate),
-        "on_evaluation": with_tensorboard(arguments, show, log) if any(flags.values()) else show,
+        "on_evaluation": show,
     }
 
 
@@ -123,44 +120,14 @@ def add_driver_flags(parser: argparse.ArgumentParser) -> None:
 
 def driver_keywords(arguments: argparse.Namespace, log: Log) -> dict[str, Any]:
     """Returns the flags of `watch` or `serve` as keywords, with callbacks that write to the log."""
-    on_round = with_tensorboard(arguments, log.round, log)
     flags = keywords(arguments, "log_format") | evaluation_keywords(arguments, log)
-    return flags | {"on_round": on_round}
+    return flags | {"on_round": log.round}
 
 
 def add_tensorboard(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tensorboard", metavar="DIR", help="keep the run's history in TensorBoard's event files"
     )
-
-
-def write_tensorboard(arguments: argparse.Namespace) -> "EventFiles":
-    from fedbeam.reporting.tensorboard import EventFiles
-
-    events = EventFiles(
-        arguments.run, arguments.tensorboard, storage_options=arguments.storage_options
-    )
-    events.update()
-    return events
-
-
-def with_tensorboard(
-    arguments: argparse.Namespace, report: Callable[[_Result], None], log: Log | None = None
-) -> Callable[[_Result], None]:
-    """Writes the history so far, and returns `report` with whatever is new written first."""
-    if arguments.tensorboard is None:
-        return report
-    events = write_tensorboard(arguments)
-
-    def update_then_report(result: _Result) -> None:
-        try:
-            events.update()
-        except FedbeamError as error:  # Training matters more than its curves.
-            warn = log.warning if log else note
-            warn(f"TensorBoard's files will catch up after the next round. {error}")
-        report(result)
-
-    return update_then_report
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from fedbeam.formats import safetensors
 from fedbeam.formats.update import read_tensors
 from fedbeam.formats.weights import Weights
 from fedbeam.reporting.inspection import decode_file
+from fedbeam.reporting.tensorboard import EventFiles
 from fedbeam.runs.history import read_savepoint, select_savepoints
 from fedbeam.runs.run import Run
 from fedbeam.steps.tasks import load_server_step
@@ -115,23 +116,37 @@ def load_into_keras(
 
 def export(
     run: Location,
-    out: Location,
+    out: Location | None = None,
     round: int | None = None,
     *,
     table: str | None = None,
+    tensorboard: Location | None = None,
     storage_options: StorageOptions = None,
-) -> Exported:
+) -> Exported | None:
     """Writes a round's weights or result to `out`, and returns the file, round and tensors' names.
 
     A model run keeps its own names, dtypes and metadata. A plan's names sort in the model's order.
     An analytics run gives a .csv or .parquet table. Of several, `table` picks the one that has a
     column of that name. The other arguments, and their errors, are those of `load_weights`.
+    With `tensorboard`, it also writes the run's history to that folder, and `out` may be left out.
 
     Raises:
         UsageError: `out` has no ending that suits the run, or cannot hold these weights.
         RunError: The file would give away a noise seed.
     """
-    opened, ending = Run.open(run, storage_options), str(out).lower().rpartition(".")[2]
+    if out is None and tensorboard is None:
+        raise UsageError("There is nowhere to export to. Give --out F or --tensorboard DIR.")
+    if out is None and round is not None:
+        raise UsageError("--round picks a model, and --tensorboard takes every round. Add --out F.")
+    opened = Run.open(run, storage_options)
+    exported = None if out is None else _export_file(opened, out, round, table)
+    if tensorboard is not None:
+        EventFiles(opened.folder, tensorboard).update()
+    return exported
+
+
+def _export_file(opened: Run, out: Location, round: int | None, table: str | None) -> Exported:
+    ending = str(out).lower().rpartition(".")[2]
     if opened.config().task.analytics:
         return _export_table(opened, out, ending, round, table)
     if table is not None:

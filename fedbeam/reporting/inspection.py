@@ -10,7 +10,7 @@ import numpy as np
 from fedbeam.checkpoints.tensors import TensorDifference, compare, require_specs
 from fedbeam.engine.plans import Plan, open_plan
 from fedbeam.engine.validation import validate
-from fedbeam.errors import CheckpointError, DataError, MissingFileError
+from fedbeam.errors import CheckpointError, DataError, MissingFileError, UsageError
 from fedbeam.formats.update import UploadReader, open_upload
 from fedbeam.runs.config import Settings
 from fedbeam.runs.run import Run
@@ -66,15 +66,31 @@ class Comparison:
     differences: list[TensorDifference]
 
 
-def inspect_file(
+def inspect(
     file: Location,
-    plan: Location | None = None,
+    other: Location | None = None,
     *,
+    plan: Location | None = None,
     run: Location | None = None,
     phase: str | None = None,
     storage_options: StorageOptions = None,
-) -> Inspection:
-    """Returns a summary of a file. With a plan or a run, it also says whether that takes it."""
+) -> Inspection | Comparison:
+    """Returns a summary of a file's tensors, or how they differ from another file's.
+
+    Args:
+        file: The path or URL of a savepoint, a model or an upload.
+        other: A file to compare it with.
+        plan, run: Also says whether this plan, or this run's open round, would take the file.
+        phase: The plan's server phase; by default V2, if it has one.
+        storage_options: Arguments for the fsspec file system.
+
+    Raises:
+        FedbeamError: A file is missing, or cannot be read as tensors.
+    """
+    if sum(each is not None for each in (other, plan, run)) > 1:
+        raise UsageError("--plan and --run judge one file. Give one of them, or a second file.")
+    if other is not None:
+        return _compare(file, other, storage_options)
     data = _read(file, storage_options)
     try:
         tensors = decode_file(data, str(file))
@@ -91,9 +107,7 @@ def inspect_file(
     return Inspection(len(data), list(map(_summarize, tensors, tensors.values())), acceptance)
 
 
-def compare_files(
-    first: Location, second: Location, *, storage_options: StorageOptions = None
-) -> Comparison:
+def _compare(first: Location, second: Location, storage_options: StorageOptions) -> Comparison:
     a, b = (decode_file(_read(file, storage_options), str(file)) for file in (first, second))
     differences = compare(a, b)
     return Comparison(len({*a, *b}) - len(differences), differences)

@@ -6,9 +6,9 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from fedbeam.errors import CorruptRunError, StorageError
+from fedbeam.errors import CorruptRunError, StorageError, UsageError
 from fedbeam.privacy.accounting import Total
 from fedbeam.reporting.display import first_non_finite
 from fedbeam.reporting.gaps import find_gaps
@@ -96,17 +96,41 @@ class Status:
     changes: list[PastChange]
 
 
-def status(run: Location, *, all: bool = False, storage_options: StorageOptions = None) -> Status:
-    """Returns where a run stands.
+def status(
+    run: Location,
+    *,
+    all: bool = False,
+    round: int | None = None,
+    outliers: bool = False,
+    storage_options: StorageOptions = None,
+) -> Any:
+    """Returns where a run stands, or what became of one round's uploads.
 
     Args:
         run: The run's folder, as a path or URL.
         all: Whether to read every round and evaluation, and not only the last 20 of each.
+        round: A committed round or the open one, whose uploads to list.
+        outliers: Whether to read that round's uploads again, and find those that stand out.
         storage_options: Arguments for the run's fsspec file system.
+
+    Returns:
+        A `Status`. With `round`, its `RoundUploads`; and with `outliers` too, its `Outliers`.
 
     Raises:
         RunError: The folder is no run, or one of its records is damaged.
     """
+    if round is None and outliers:
+        raise UsageError("--outliers compares the uploads of one round. Add --round N.")
+    if round is None:
+        return _run_status(run, all, storage_options)
+    if not outliers:
+        return round_uploads(run, round, storage_options=storage_options)
+    from fedbeam.reporting.outliers import find_outliers  # Only this needs the engine.
+
+    return find_outliers(run, round, storage_options=storage_options)
+
+
+def _run_status(run: Location, all: bool, storage_options: StorageOptions) -> Status:
     opened = Run.open(run, storage_options)
     committed = committed_rounds(opened)
     rounds = list(read_results(opened, committed if all else committed[-_RECENT_ROUNDS:]))

@@ -7,12 +7,13 @@ which TensorBoard draws as a run of its own.
 
 import collections
 import datetime
+import functools
 import re
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event
-
-from fedbeam.errors import StorageError, UsageError
+from fedbeam.errors import FedbeamError, StorageError, UsageError
 from fedbeam.formats.tfrecord import encode_record
 from fedbeam.privacy.accounting import round_up
 from fedbeam.reporting.display import curves
@@ -25,6 +26,8 @@ from fedbeam.storage import Location, StorageOptions
 # An object cannot be appended to, so this bounds what each round has to send again.
 _ROUNDS_IN_A_FILE = 1000
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.[0-9]+\.fedbeam-(\w+)-([0-9]+)")
+
+_Callback = Callable[[Any], None]
 
 
 class EventFiles:
@@ -100,7 +103,7 @@ class EventFiles:
         info = self._run.info
         created = _timestamp(info.created_at)
         name = f"{subfolder}events.out.tfevents.{int(created)}.fedbeam-{info.id}-{first:09d}"
-        data = _framed(Event(wall_time=created, file_version="brain.Event:2")) + b"".join(records)
+        data = _framed(wall_time=created, file_version="brain.Event:2") + b"".join(records)
         if not (self.folder.is_local and self.folder.exists(name)):
             self.folder.write(name, data, durable=False)
             return
@@ -118,16 +121,39 @@ class EventFiles:
             ) from None
 
 
+def follow(
+    run: Run, folder: Location | None, on_warning: Callable[[str], None], *callbacks: _Callback
+) -> list[_Callback]:
+    """Writes the history so far, and returns the callbacks with whatever is new written first."""
+    if folder is None:
+        return list(callbacks)
+    events, lock = EventFiles(run.folder, folder), threading.Lock()
+    events.update()
+
+    def update_then(callback: _Callback, result: Any) -> None:
+        try:
+            with lock:  # Evaluations come on a thread of their own.
+                events.update()
+        except FedbeamError as error:  # Training matters more than its curves.
+            on_warning(f"TensorBoard's files will catch up after the next round. {error}")
+        callback(result)
+
+    return [functools.partial(update_then, callback) for callback in callbacks]
+
+
 def _scalars(round: int, time: str, values: dict[str, Any]) -> bytes:
-    event = Event(step=round, wall_time=_timestamp(time))
-    for name, value in values.items():
-        for suffix, number in ({} if value is None else curves(value)).items():
-            event.summary.value.add(tag=name + suffix, simple_value=number)
-    return _framed(event)
+    scalars = [
+        {"tag": name + suffix, "simple_value": number}
+        for name, value in values.items()
+        for suffix, number in ({} if value is None else curves(value)).items()
+    ]
+    return _framed(step=round, wall_time=_timestamp(time), summary={"value": scalars})
 
 
-def _framed(event: Event) -> bytes:
-    return encode_record(event.SerializeToString(deterministic=True))
+def _framed(**fields: Any) -> bytes:
+    from tensorboardX.proto.event_pb2 import Event  # Only those who write events pay for it.
+
+    return encode_record(Event(**fields).SerializeToString(deterministic=True))
 
 
 def _timestamp(time: str) -> float:

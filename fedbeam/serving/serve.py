@@ -14,6 +14,7 @@ from fedbeam.pipelines.evaluate import Evaluate
 from fedbeam.pipelines.evaluation_loop import EvaluationLoop, OnEvaluation
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.watch import Watcher
+from fedbeam.reporting.tensorboard import follow
 from fedbeam.runs.history import RoundResult, late_uploads
 from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
@@ -46,7 +47,7 @@ def serve(
     api_key_file: Location | None = None,
     allow_anyone: bool = False,
     task: str | None = None,
-    retry_seconds: float = 1,
+    retry: float = 1,
     cohort_size: int | None = None,
     step_timeout: float = STEP_TIMEOUT,
     limits: Limits | None = None,
@@ -54,6 +55,7 @@ def serve(
     evaluate_plan: Source | None = None,
     evaluate_data: Location | None = None,
     evaluate_every: int | None = None,
+    tensorboard: Location | None = None,
     storage_options: StorageOptions = None,
     on_ready: Callable[[str], None] = lambda url: None,
     on_round: Callable[[RoundResult], None] = lambda result: None,
@@ -75,7 +77,7 @@ def serve(
             name. A change to the file takes effect within seconds.
         allow_anyone: Lets a server that others can reach go without a key.
         task: The task's name. By default the population's.
-        retry_seconds: Devices come back after one to two times this.
+        retry: Devices come back after one to two times this many seconds.
         cohort_size: With secure sums, how many devices mask their inputs together. By default
             the goal, and at most 100.
         step_timeout: For how many seconds each step of a cohort waits for a device.
@@ -108,7 +110,7 @@ def serve(
         served,
         endpoint,
         limits=limits,
-        retry_seconds=retry_seconds,
+        retry_seconds=retry,
         on_info=on_info,
         on_warning=on_warning,
     )
@@ -119,6 +121,7 @@ def serve(
     ):
         raise UsageError(f"{opened} {NEEDS_NAME}")
     task = (population or "") if task is None else check_name("task", task)
+    on_round, on_evaluation = follow(opened, tensorboard, on_warning, on_round, on_evaluation)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
     loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_warning)
     with loop.in_background(on_round, stop) as on_round, contextlib.ExitStack() as listening:

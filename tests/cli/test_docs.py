@@ -1,4 +1,5 @@
 import argparse
+import inspect
 import os
 import re
 import shlex
@@ -69,11 +70,28 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_reference_names_every_command_option_and_function():
-    text = (ROOT / "docs" / "reference.md").read_text()
+def command_parsers():
     (commands,) = [a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction)]
-    for command, parser in commands.choices.items():
-        (row,) = re.findall(rf"^\| `{command} .*", text, re.MULTILINE)
-        options = {option for action in parser._actions for option in action.option_strings}
-        assert set(re.findall(r"--[\w-]+", row)) == options - {"-h", "--help", "--storage-option"}
-    assert [name for name in fedbeam.__all__ if f"`{name}" not in text] == []
+    return commands.choices
+
+
+def test_the_reference_names_every_command_and_function():
+    text = (ROOT / "docs" / "reference.md").read_text()
+
+    assert [name for name in [*command_parsers(), *fedbeam.__all__] if f"`{name}" not in text] == []
+
+
+def test_every_flag_is_a_keyword_too():
+    functions = {
+        "init": [fedbeam.init_run],
+        "configure": [fedbeam.configure, fedbeam.init_run],
+        "round": [fedbeam.run_round],
+        "client": [fedbeam.join, fedbeam.run_device],
+    }
+    of_the_terminal = {"help", "json", "csv", "log_format", "no_wait"}
+    for command, parser in command_parsers().items():
+        if command != "compile":  # Its function needs TFF.
+            own = functions.get(command) or [getattr(fedbeam, command)]
+            keywords = {name for each in own for name in inspect.signature(each).parameters}
+            flags = {action.dest for action in parser._actions if action.option_strings}
+            assert flags - of_the_terminal <= keywords, command

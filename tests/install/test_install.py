@@ -8,10 +8,18 @@ import sys
 
 import pytest
 
+import fedbeam
 from tests.support.corpus import Case, savepoint_path
+from tests.support.model_runs import floats, saved
 
 ROOT = pathlib.Path(__file__).parents[2]
 NEWEST_PYTHON = os.environ.get("NEWEST_PYTHON") or shutil.which("python3.14")
+QUERY = """
+collection = "app:/events"
+min_contributors = 2
+keys = { country = "string" }
+sums = { clicks = { type = "int64" } }
+"""
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -22,7 +30,7 @@ def call(*words, cwd, status=0):
     return done
 
 
-def assert_the_main_job_runs(bin, folder):
+def assert_each_kind_of_task_runs(bin, folder):
     case = Case("fedavg_momentum-v1")
     files = ("--plan", case.folder / "plan.pb", "--checkpoint", case.folder / "initial.ckpt")
     folder.mkdir()
@@ -35,6 +43,25 @@ def assert_the_main_job_runs(bin, folder):
         ("export", "run", "--out", "model.safetensors", "--tensorboard", "events"),
     ):
         assert call(bin / "fedbeam", *words, cwd=folder).stderr == ""
+    (folder / "my.py").write_text("def train(w, config):\n    return {'w': w['w'] + 1}, 1, {}\n")
+    (folder / "model.safetensors").write_bytes(saved({"w": floats(0)}))
+    (folder / "query.toml").write_text(QUERY)
+    (uploads := folder / "counts" / "uploads" / "000001").mkdir(parents=True)
+    for client in "ab":
+        (uploads / f"{client}.csv").write_text("country,clicks\nde,2\n")
+    for line in (
+        "init model --model model.safetensors --min-clients 2",
+        "simulate model --train my.py:train --population 3",
+        "replay model",
+        "compile query.toml --out query",
+        "init counts --plan query/plan.pb --checkpoint query/initial.ckpt --min-clients 2",
+        "round counts",
+        "replay counts",
+        "export counts --out counts.csv",
+    ):
+        assert call(bin / "fedbeam", *line.split(), cwd=folder).stderr == ""
+    assert fedbeam.load_weights(folder / "model") == {"w": 1}
+    assert (folder / "counts.csv").read_text().replace('"', "").split()[1] == "de,4"
     here = case.train(folder / "here", 1)
     assert savepoint_path(folder / "run", 1).read_bytes() == savepoint_path(here, 1).read_bytes()
 
@@ -62,7 +89,7 @@ def test_a_plain_install_runs_the_main_job_and_the_corpus(python, fits_tff, tmp_
         (record,) = tmp_path.glob("env/lib/*/site-packages/fedbeam-*.dist-info/RECORD")
         tops = {line.split("/")[0] for line in record.read_text().splitlines()}
         assert tops == {"fedbeam", record.parent.name, ".."}  # The last is for the command.
-        assert_the_main_job_runs(bin, tmp_path / kind)
+        assert_each_kind_of_task_runs(bin, tmp_path / kind)
 
     call(*pip, "install", "pytest", "hypothesis", cwd=tmp_path)
     shutil.copytree(ROOT / "tests", tmp_path / "suite" / "tests")

@@ -1,4 +1,3 @@
-import argparse
 import shutil
 
 import numpy as np
@@ -6,8 +5,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedbeam
-from fedbeam.cli.long_running import with_tensorboard
-from fedbeam.reporting.tensorboard import EventFiles
+from fedbeam.reporting.tensorboard import EventFiles, follow
+from fedbeam.runs.run import Run
 from fedbeam.storage import open_folder
 from tests.reporting.histories import LOSS, committed_metrics, extend
 from tests.support.corpus import Case, snapshot
@@ -63,11 +62,10 @@ def test_two_runs_cannot_share_a_folder(run, tmp_path):
         EventFiles(tmp_path / "fork", tmp_path / "events")
 
 
-def test_a_storage_failure_stops_no_training_and_loses_no_point(run, tmp_path, bucket, capsys):
+def test_a_storage_failure_stops_no_training_and_loses_no_point(run, tmp_path, bucket):
     (events := tmp_path / "events").mkdir()
-    url, seen = bucket(events), []
-    arguments = argparse.Namespace(run=run, tensorboard=url, storage_options=None)
-    on_round = with_tensorboard(arguments, seen.append)
+    url, seen, warnings = bucket(events), [], []
+    (on_round,) = follow(Run.open(run), url, warnings.append, seen.append)
 
     for last, failing in ((4, 0), (5, None)):
         FaultyFileSystem.fault.at, FaultyFileSystem.fault.lasting = failing, True
@@ -75,7 +73,7 @@ def test_a_storage_failure_stops_no_training_and_loses_no_point(run, tmp_path, b
         on_round(last)
 
     assert seen == [4, 5]
-    assert "will catch up" in capsys.readouterr().err
+    assert "will catch up" in warnings[0]
     EventFiles(run, events).update()
     remote = open_folder(url)
     assert {name: remote.read(name) for name in remote.list()} == snapshot(events)

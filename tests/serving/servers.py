@@ -25,7 +25,7 @@ def serving(run, goal, **options):
     """Yields the server's `url`, a queue of its `rounds`, and its `warnings`."""
     urls, rounds, warnings, stop = queue.Queue(), queue.Queue(), [], threading.Event()
     callbacks = {"on_ready": urls.put, "on_round": rounds.put, "on_warning": warnings.append}
-    options = {"port": 0, "retry_seconds": 0.1, **callbacks, **options}
+    options = {"port": 0, "retry": 0.1, **callbacks, **options}
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         server = pool.submit(serve, run, POPULATION, goal, stop=stop, **options)
         server.add_done_callback(lambda _: urls.put(None))

@@ -27,20 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="where plan.pb and initial.ckpt go"
     )
-    shared.add_phase(parser)
-    parser.add_argument(
+    tff = parser.add_argument_group("for a TFF computation")
+    shared.add_phase(tff)
+    tff.add_argument(
         "--preprocess",
         metavar="MODULE:NAME",
         help="a function or TFF computation from serialized examples to the process's client data",
     )
-    parser.add_argument(
+    tff.add_argument(
         "--selector",
         action="append",
         metavar="URI",
         help="a collection that devices read, once for each client dataset, in the struct's order "
         "(default: app:/examples, or app:/FIELD)",
     )
-    parser.add_argument(
+    tff.add_argument(
         "--no-tflite", action="store_true", help="leave out the client graph for Android devices"
     )
     shared.add_storage_options(parser)

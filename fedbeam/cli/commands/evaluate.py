@@ -21,28 +21,29 @@ EXAMPLE = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
-    parser.add_argument(
+    parser.add_argument_group("by a function").add_argument(
         "--function", metavar="FILE.py:NAME", help="evaluate(weights), which returns metrics"
     )
-    parser.add_argument("--plan", metavar="P", help="the evaluation plan")
-    parser.add_argument(
+    plan = parser.add_argument_group("by a plan")
+    plan.add_argument("--plan", metavar="P", help="the evaluation plan")
+    plan.add_argument(
         "--checkpoint", metavar="C", help="its initial state (default: the initial.ckpt beside it)"
     )
-    parser.add_argument("--data", metavar="URI", help="a folder of <client>.tfrecord files")
+    plan.add_argument("--data", metavar="URI", help="a folder of <client>.tfrecord files")
     parser.add_argument(
         "--rounds",
         "--round",
         metavar="3-7",
         help="such as 3, 3-7 or 0,10-; 0 is the initial model (default: the last)",
     )
-    parser.add_argument(
+    plan.add_argument(
         "--clients", type=shared.positive, metavar="K", help="sample K clients (default: all)"
     )
-    parser.add_argument("--seed", type=int, default=0, metavar="S", help="decides the sample")
+    plan.add_argument("--seed", type=int, default=0, metavar="S", help="decides the sample")
     parser.add_argument(
         "--name", help="the results' name, whose earlier ones for these rounds they replace"
     )
-    shared.add_phase(parser)
+    shared.add_phase(plan)
     shared.add_json(parser)
     shared.add_beam_options(parser)
 

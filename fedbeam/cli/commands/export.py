@@ -9,9 +9,8 @@ import argparse
 
 import fedbeam
 from fedbeam.cli import arguments as shared
-from fedbeam.cli.long_running import add_tensorboard, write_tensorboard
+from fedbeam.cli.long_running import add_tensorboard
 from fedbeam.cli.printing import counted, say
-from fedbeam.errors import UsageError
 
 EXAMPLE = "fedbeam export runs/digits --round 30 --out digits.safetensors"
 
@@ -29,13 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.out is None and arguments.tensorboard is None:
-        raise UsageError("There is nowhere to export to. Give --out F or --tensorboard DIR.")
-    if arguments.out is None and arguments.round is not None:
-        raise UsageError("--round picks a model, and --tensorboard takes every round. Add --out F.")
-    if arguments.out is not None:
-        done = fedbeam.export(**shared.keywords(arguments))
+    if done := fedbeam.export(**shared.keywords(arguments)):
         kind = "column" if done.file.lower().endswith((".csv", ".parquet")) else "tensor"
         say(f"Wrote {counted(len(done.tensors), kind)} of round {done.round} to {done.file}")
     if arguments.tensorboard is not None:
-        say(f"Wrote the history to {write_tensorboard(arguments).folder}")
+        say(f"Wrote the history to {arguments.tensorboard}")

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import byte_size, counted, metric_value, say, say_json, table
-from fedbeam.errors import UsageError
 
 if TYPE_CHECKING:
     from fedbeam.reporting.inspection import Comparison, Inspection, TensorSummary
@@ -32,20 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fedbeam.reporting.inspection import compare_files, inspect_file
+    from fedbeam.reporting.inspection import Comparison, inspect
 
-    file, options = arguments.file, arguments.storage_options
-    if sum(each is not None for each in (arguments.other, arguments.plan, arguments.run)) > 1:
-        raise UsageError("--plan and --run judge one file. Give one of them, or a second file.")
-    found: Comparison | Inspection
-    if arguments.other is not None:
-        found = compare_files(file, arguments.other, storage_options=options)
+    found = inspect(**shared.keywords(arguments))
+    if isinstance(found, Comparison):
         lines, rejected = _comparison_lines(found), False
     else:
-        found = inspect_file(
-            file, arguments.plan, run=arguments.run, phase=arguments.phase, storage_options=options
-        )
-        lines = _inspection_lines(file, found, "run" if arguments.run else "plan")
+        lines = _inspection_lines(arguments.file, found, "run" if arguments.run else "plan")
         rejected = found.acceptance is not None and not found.acceptance.accepted
     if arguments.json:
         say_json(_without_non_finite(dataclasses.asdict(found)))

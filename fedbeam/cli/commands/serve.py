@@ -20,12 +20,12 @@ EXAMPLE = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
-    parser.add_argument("--population", metavar="NAME", help="for a plan, what devices ask for")
     shared.add_schedule(parser)
-    parser.add_argument("--task", metavar="NAME", help="the task's name (default: the population)")
-    parser.add_argument(
+    plan = parser.add_argument_group("for a plan")
+    plan.add_argument("--population", metavar="NAME", help="what devices ask for")
+    plan.add_argument("--task", metavar="NAME", help="the task's name (default: the population)")
+    plan.add_argument(
         "--retry",
-        dest="retry_seconds",
         type=shared.duration,
         default=1.0,
         metavar="1s",

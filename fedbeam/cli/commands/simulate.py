@@ -14,7 +14,6 @@ from fedbeam.cli.long_running import (
     add_evaluation,
     add_tensorboard,
     evaluation_keywords,
-    with_tensorboard,
 )
 from fedbeam.cli.printing import note, progress_bar
 from fedbeam.cli.views import say_round
@@ -78,8 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
             train=arguments.train and load(arguments.train),
             population=_population(arguments.population),
             seed=arguments.seed,
+            tensorboard=arguments.tensorboard,
             storage_options=arguments.storage_options,
-            on_round=above_the_bar(with_tensorboard(arguments, say_round)),
+            on_round=above_the_bar(say_round),
             on_setback=above_the_bar(lambda text: note(*text.split("\n"))),
             progress=progress,
             **evaluation,

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli import views
 from fedbeam.cli.printing import say, say_csv, say_json
@@ -36,24 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.json and arguments.csv:
         raise UsageError("--json and --csv are two formats. Choose one.")
-    if arguments.outliers and arguments.round is None:
-        raise UsageError("--outliers compares the uploads of one round. Add --round N.")
-    from fedbeam.reporting.status import round_uploads, status
-
-    location, options = arguments.run, arguments.storage_options
-    found: Any
-    forms: list[Callable[[Any], Any]]
+    found = fedbeam.status(
+        **shared.keywords(arguments, "csv") | {"all": arguments.all or arguments.csv}
+    )
+    forms: list[Callable[[Any], Any]] = [views.status_lines, views.status_json, views.history_rows]
     if arguments.outliers:
-        from fedbeam.reporting.outliers import find_outliers
-
-        found = find_outliers(location, arguments.round, storage_options=options)
-        forms = [lambda f: views.outlier_lines(f, location), dataclasses.asdict, views.outlier_rows]
+        forms = [
+            lambda f: views.outlier_lines(f, arguments.run),
+            dataclasses.asdict,
+            views.outlier_rows,
+        ]
     elif arguments.round is not None:
-        found = round_uploads(location, arguments.round, storage_options=options)
         forms = [views.upload_lines, views.uploads_json, views.upload_rows]
-    else:
-        found = status(location, all=arguments.all or arguments.csv, storage_options=options)
-        forms = [views.status_lines, views.status_json, views.history_rows]
     as_lines, as_json, as_rows = forms
     if arguments.json:
         say_json(as_json(found))
