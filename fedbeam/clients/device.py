@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import logging
+import os
 import random
 import threading
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from fedbeam.clients import protocol
 from fedbeam.clients.addresses import File, base_url
 from fedbeam.clients.connection import Connection, check_secure, operation_result
 from fedbeam.clients.memory import JoinedRounds
+from fedbeam.clients.population import all_shards
 from fedbeam.clients.secure import LeftCohort, SecureSubmission
 from fedbeam.clients.training import EVERY_COLLECTION, PlanTrainer
 from fedbeam.errors import (
@@ -58,7 +60,7 @@ def run_device(
     Args:
         server: The server's base URL.
         population: The population to join.
-        data: A TFRecord file of examples, or one for each collection URI.
+        data: A TFRecord file of examples, or one for each collection URI. A shard stands for all.
         rounds: How many rounds to take part in. By default there is no end.
         api_key, api_key_file: The server's key, or a file that holds it and may change.
         cafile: A PEM certificate authority to trust.
@@ -298,8 +300,9 @@ class DeviceSession:
 
 
 def _read_examples(file: Location) -> list[bytes]:
+    shards = all_shards(os.fspath(file)) if isinstance(file, str | os.PathLike) else [file]
     try:
-        return read_records(read_file(file))
+        return [record for shard in shards for record in read_records(read_file(shard))]
     except DataError as error:
         raise DataError(
             f"Cannot read examples from {file}: {error}. Give a whole TFRecord file of tf.Examples."

@@ -70,6 +70,18 @@ def test_a_callable_feeds_fetches_and_runs_targets():
             call(np.array(-2, "i4"))
 
 
+def test_a_loaded_graph_runs_with_its_functions_and_an_unknown_op_raises():
+    with tf.Graph().as_default() as built:
+        result = tf.function(lambda x: x * 2)(tf.constant(21)).name
+    definition = built.as_graph_def()
+
+    with tf.compat.v1.Session(graph=compat.load_graph(definition.SerializeToString())) as session:
+        assert compat.make_callable(session, [], [result], [])() == [42]
+    definition.node.add(name="odd", op="NoSuchOp")
+    with pytest.raises(tf.errors.OpError, match="NoSuchOp"):
+        compat.load_graph(definition.SerializeToString())
+
+
 def test_dataset_options_are_serialized_for_their_op():
     options = tf.data.Options()
     options.autotune.enabled = False

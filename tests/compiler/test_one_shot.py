@@ -25,6 +25,16 @@ def heavy_hitters(**options):
     return tff.analytics.heavy_hitters.iblt.build_iblt_computation(capacity=20, **options), batches
 
 
+def comparable(tensors):
+    """Drops the time, and sorts the heavy hitters, which come in the order of a hash table."""
+    order = np.argsort(tensors.get("metrics/heavy_hitters", []))
+    return {
+        name: tensor[order] if "heavy_hitters" in name else tensor
+        for name, tensor in tensors.items()
+        if "timestamp" not in name
+    }
+
+
 ANALYTICS = {
     "heavy hitters": heavy_hitters,
     "secure heavy hitters": lambda: heavy_hitters(secure_sum_bitwidth=32, k_anonymity=2),
@@ -53,9 +63,7 @@ def test_tffs_analytics_agree_with_its_runtime(tmp_path, name, phase):
     [wanted] = reference.in_tff(
         with_empty_state(computation), compiled.checkpoint, ROUNDS, preprocess
     )
-    for tensors in (found, wanted):
-        tensors.pop("metrics/round_timestamp", None)
-    reference.assert_close(found, wanted)
+    reference.assert_close(comparable(found), comparable(wanted))
     assert np.size(found.get("metrics/heavy_hitters", found.get("metrics")))
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
+from fedbeam.cli.commands import client as client_command
+from fedbeam.clients import device
 from fedbeam.clients.population import find_population
 from fedbeam.errors import DataError, UsageError
 from fedbeam.formats.tfrecord import encode_record, read_records
@@ -84,3 +86,13 @@ def test_a_compressed_file_that_was_never_closed_is_called_that(kind, window):
     with pytest.raises(DataError, match=f"{kind} stream does not end.*never closed"):
         read_records(flushed)
     assert read_records(flushed + stream.flush()) == [b"example"]
+
+
+def test_a_device_that_is_given_any_of_the_shards_reads_them_all(tmp_path):
+    shards = [tmp_path / f"a-0000{index}-of-00003.tfrecord" for index in range(3)]
+    for index, shard in enumerate(shards):
+        shard.write_bytes(encode_record(b"%d" % index))
+
+    [file] = client_command._files([str(shards[1]), str(shards[2])]).values()
+
+    assert device._read_examples(file) == [b"0", b"1", b"2"]

@@ -127,13 +127,14 @@ def _run_device(arguments: argparse.Namespace, log: Log, stop: threading.Event) 
 
 
 def _files(given: list[str]) -> dict[str, str]:
+    from fedbeam.clients.population import all_shards
     from fedbeam.clients.training import EVERY_COLLECTION
 
     files: dict[str, str] = {}
     for text in given:
         match = None if os.path.exists(text) else _COLLECTION_AND_FILE.fullmatch(text)
         uri, file = match.groups() if match else (EVERY_COLLECTION, text)
-        if files.setdefault(uri, file) != file:
+        if all_shards(files.setdefault(uri, file))[0] != all_shards(file)[0]:
             raise UsageError(
                 f"{files[uri]} and {file} are both given for {uri or 'every collection'}. "
                 "Give one file for each collection, as --data URI=FILE."
