@@ -1,14 +1,9 @@
 """Fuzzes the FCv1, CSV and Parquet readers. Run it with `make fuzz`. It takes libFuzzer flags."""
 
 import gzip
-import pathlib
-import resource
-import sys
-import tempfile
 
 import atheris
 import numpy as np
-import psutil
 import pyarrow.parquet  # noqa: F401  Its libraries are loaded before memory is limited.
 
 from fedbeam.errors import DataError
@@ -19,6 +14,7 @@ with atheris.instrument_imports(include=["fedbeam"]):
     from fedbeam.formats.update import UploadReader
 
 from tests.support.analytics import CASES, as_csv, as_parquet
+from tests.support.fuzzing import fuzz
 
 TABLE = {"k": np.array(["a", "b,c"], object), "n": np.array([1, -2]), "x": np.array([0.5, 2], "f4")}
 READER = UploadReader(0, 1 << 20, {n: TensorSpec(n, t.dtype, (None,)) for n, t in TABLE.items()})
@@ -56,13 +52,4 @@ def seeds():
 
 
 if __name__ == "__main__":
-    folder = pathlib.Path(tempfile.gettempdir()) / "fedbeam-fuzz-analytics"
-    folder.mkdir(exist_ok=True)
-    for number, seed in enumerate(seeds()):
-        (folder / f"seed-{number}").write_bytes(seed)
-    limits = ["-timeout=20", "-rss_limit_mb=0", "-max_len=2000"]
-    atheris.Setup([*sys.argv, *limits, f"-artifact_prefix={folder}/", str(folder)], read)
-    # A large allocation then raises MemoryError. The fuzzing process itself grows as it runs.
-    most = psutil.Process().memory_info().data + (2 << 30)
-    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-    atheris.Fuzz()
+    fuzz("fedbeam-fuzz-analytics", read, seeds(), spare_bytes=2 << 30)

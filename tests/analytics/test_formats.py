@@ -1,11 +1,6 @@
 """FCv1, CSV and Parquet: what is read, and why the rest is not."""
 
 import gzip
-import importlib.util
-import os
-import pathlib
-import subprocess
-import sys
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +15,7 @@ from fedbeam.formats import fcv1
 from fedbeam.formats.tables import MAX_ROWS
 from fedbeam.formats.update import UploadReader, read_tensors
 from tests.support.analytics import CASES, as_parquet
+from tests.support.fuzzing import assert_survives
 
 SAMPLE = bytes.fromhex(
     "46437631 016111 0803 12030a0102 2208 0100000002000000"
@@ -170,15 +166,5 @@ def test_a_small_parquet_file_cannot_expand_past_the_limit(dictionary):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="atheris is not installed")
 def test_a_short_seeded_fuzz_finds_only_rejections(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.analytics.fuzz", "-seed=1", "-runs=20000"],
-        cwd=pathlib.Path(__file__).parents[2],
-        env={**os.environ, "TMPDIR": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "Done 20000" in done.stderr
+    assert_survives("tests.analytics.fuzz", 20_000, tmp_path)

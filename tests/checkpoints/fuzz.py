@@ -3,13 +3,9 @@
 import contextlib
 import gzip
 import pathlib
-import resource
-import sys
-import tempfile
 
 import atheris
 import numpy as np
-import psutil
 
 from fedbeam.errors import DataError
 
@@ -18,6 +14,7 @@ with atheris.instrument_imports(include=["fedbeam"]):
     from fedbeam.formats import safetensors
     from fedbeam.formats.update import UploadReader
 
+from tests.support.fuzzing import fuzz
 from tests.support.tables import repair_crcs
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
@@ -43,13 +40,4 @@ def seeds():
 
 
 if __name__ == "__main__":
-    folder = pathlib.Path(tempfile.gettempdir()) / "fedbeam-fuzz"
-    folder.mkdir(exist_ok=True)
-    for number, seed in enumerate(seeds()):
-        (folder / f"seed-{number}").write_bytes(seed)
-    limits = ["-timeout=20", "-rss_limit_mb=0", "-max_len=2000"]
-    atheris.Setup([*sys.argv, *limits, f"-artifact_prefix={folder}/", str(folder)], read)
-    # A large allocation then raises MemoryError. The fuzzing process itself grows as it runs.
-    most = psutil.Process().memory_info().data + (512 << 20)
-    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-    atheris.Fuzz()
+    fuzz("fedbeam-fuzz", read, seeds())
