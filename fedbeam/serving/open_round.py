@@ -55,6 +55,7 @@ class OpenRound:
     ) -> None:
         self.number, self.task, self.config = number, task, open_config(run, number)
         self._inputs, self._health = run.inputs(number, self.config), health
+        self._goal = goal
         inputs, goal = self._inputs.files, max(goal, self.config.settings.min_clients)
         # It survives a restart, or devices would take part twice. An import makes a new one, and
         # so does a change that replaces their files.
@@ -82,9 +83,30 @@ class OpenRound:
         workers = max(2, min(most, _WORKERS_BYTES // (self.config.task.update_bytes + 1)))
         self._workers = concurrent.futures.ThreadPoolExecutor(workers, "fedbeam-uploads")
 
-    def is_current(self) -> bool:
-        """Whether the run's config and the round's inputs are still those that it opened with."""
-        return (self.run.config(), self.run.inputs(self.number)) == (self.config, self._inputs)
+    def follow_config(self) -> bool:
+        """Takes up a change that clients do not see, and so keeps their uploads under way.
+
+        Returns:
+            False if the change needs more than that, and the round must be opened again.
+        """
+        config, own = self.run.config(), self.config
+        if self.run.inputs(self.number, config) != self._inputs:
+            return False
+        if config == own:
+            return True
+        if changes.is_renewed(self.run, own) or config.task.sha256 != own.task.sha256:
+            return False
+        parts = load_task(self.run, config, self.number, self._inputs.files)
+        limits = (parts.upload_limit, config.settings.max_participations)
+        if (
+            self.secure
+            or parts.masking
+            or limits != (self.upload_limit, own.settings.max_participations)
+        ):
+            return False
+        self.config, self._validator = config, parts.validator(True)
+        self.inbox.set_goal(max(self._goal, config.settings.min_clients))
+        return True
 
     def has_counted(self, client: str) -> bool:
         """Whether a named client's update is stored, alone or in a cohort."""
@@ -169,6 +191,10 @@ class Inbox:
         with self._changed:
             self._stored.update(waiting)
             self._room, self._shut = max(self._goal - count_clients(waiting), at_least), False
+
+    def set_goal(self, goal: int) -> None:
+        with self._changed:
+            self._room, self._goal = self._room + goal - self._goal, goal
 
     def add(self, name: str, upload: bytes) -> None:
         """Stores an upload. The same bytes again change nothing, and others are refused."""

@@ -159,7 +159,7 @@ class ServingWatcher(Watcher):
     def due(self) -> bool:
         if self.run.is_committed(self.round):  # Its files may have expired already.
             return True
-        if self._state.round and not self._state.round.is_current():
+        if self._state.round and not self._state.round.follow_config():
             self.close()
         inbox = self._inbox()
         was_full = inbox.wait_until_full(0)
