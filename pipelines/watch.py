@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from fedbeam.errors import JobError, NotReadyError, RoundError, StorageError, UsageError
+from fedbeam.errors import JobError, NotReadyError, RoundError, StorageError
 from fedbeam.pipelines.evaluate import Evaluate
 from fedbeam.pipelines.evaluation_loop import EvaluationLoop, OnEvaluation
 from fedbeam.pipelines.monitor import RoundMonitor
@@ -21,6 +21,7 @@ from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
 from fedbeam.steps.check import Source
 from fedbeam.steps.round import open_config
+from fedbeam.steps.schedule import check_goal
 from fedbeam.steps.spending import require_budget
 from fedbeam.steps.tasks import load_server_step
 from fedbeam.storage import Location, StorageOptions
@@ -106,10 +107,7 @@ class Watcher:
         health: Health | None = None,
     ) -> None:
         self._config = run.config()
-        if goal < (least := self._config.settings.min_clients):
-            raise UsageError(
-                f"The goal {goal} is below the run's --min-clients. Give {least} or more."
-            )
+        check_goal(run, goal)
         Launcher(options).require_runnable(run.folder)
         self.run, self.goal = run, goal
         self._deadline, self._options, self._clock = deadline, options, clock
