@@ -5,12 +5,17 @@ import subprocess
 import sys
 import tarfile
 
+import numpy as np
 import pytest
 
 import fedbeam
 from fedbeam import checkpoints
 from fedbeam.errors import UsageError
+from fedbeam.protos import plan_pb2
+from fedbeam.protos.graphs_pb2 import GraphDef
 from fedbeam.reporting.tensorboard import EventFiles
+from fedbeam.runs.run import Run
+from fedbeam.steps.init import import_savepoint
 from tests.support.corpus import CORPUS, Case
 from tests.support.privacy import NoisyRun, exact_epsilon, total
 
@@ -114,3 +119,26 @@ def test_every_view_shows_the_total_and_status_needs_no_accountant(tmp_path, cli
         assert "epsilon 2.255 at delta 1e-06; 2 rounds left" in text
     [events] = (tmp_path / "events").iterdir()
     assert b"fedbeam/epsilon" in events.read_bytes()
+
+
+def test_a_seed_that_the_plan_fixes_gives_no_bound(tmp_path):
+    plan = plan_pb2.Plan.FromString((ADAPTIVE.folder / "plan.pb").read_bytes())
+    graph = GraphDef.FromString(plan.server_graph_result_bytes.value)
+    for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
+        for node in (node for node in nodes if node.op == "RandomStandardNormal"):
+            node.attr["seed"].i = 7
+    plan.server_graph_result_bytes.value = graph.SerializeToString()
+
+    with pytest.raises(UsageError, match="fixes the seed"):
+        ADAPTIVE.init(tmp_path, plan=plan, max_epsilon=100)
+
+
+def test_a_round_that_costs_more_than_was_foreseen_is_stopped_before_its_commit(tmp_path):
+    run = ADAPTIVE.init(tmp_path, max_epsilon=30)
+    state = dict(checkpoints.decode((ADAPTIVE.folder / "initial.ckpt").read_bytes()))
+    import_savepoint(Run.open(run), checkpoints.encode(state | {STDDEV: np.float32(0.004)}))
+    ADAPTIVE.upload(run, 1)
+
+    with pytest.raises(fedbeam.BudgetError):
+        fedbeam.run_round(run)
+    assert not (run / "rounds/000001").exists()
