@@ -78,6 +78,22 @@ def test_both_halves_of_a_round_see_the_same_draw(tmp_path, draw, aggregate):
     assert fedbeam.replay(tmp_path / "run").ok == (draw != "clock")
 
 
+@pytest.mark.parametrize("phase", ["v1", pytest.param("v2", marks=pytest.mark.slow)])
+def test_each_call_of_a_function_draws_its_own_noise_and_replays(tmp_path, phase):
+    noise = tf.function(lambda total: total + tf.random.uniform((), 1, 1 << 30, tf.int32))
+    twice = local(tf.function(lambda total: tf.stack([noise(total), noise(total)])), np.int32)
+
+    def body(state, data):
+        return state, tff.federated_map(twice, tff.federated_sum(nothing(data)))
+
+    compiled = fedbeam.compile_plan(process(body), phase=phase, tflite=False)
+
+    results = reference.in_fedbeam(tmp_path, compiled, ROUNDS[:2])
+
+    assert len({drawn for each in results for drawn in each.metrics["server"]}) == 4
+    assert fedbeam.replay(tmp_path / "run").ok
+
+
 def test_a_server_with_one_session_sees_the_same_draw_too():
     compiled = fedbeam.compile_plan(echo(DRAWS["stream"], largest), tflite=False)
 
