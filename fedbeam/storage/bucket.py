@@ -15,7 +15,7 @@ import cachetools
 
 from fedbeam.compression import NO_LIMIT
 from fedbeam.errors import StorageError, TooLargeError, UnreadableError
-from fedbeam.storage.downloader import Download, Downloader, NotDownloaded
+from fedbeam.storage.downloader import Download, Downloader, NotDownloaded, works_here
 from fedbeam.storage.folder import Content, Folder, Kept, Listing, retried
 from fedbeam.storage.readahead import read_ahead
 
@@ -206,13 +206,14 @@ class BucketFolder(Folder, abc.ABC):
 
     def _downloader(self) -> Downloader | None:
         """Returns this process's, unless the options hold something that only fsspec knows."""
-        key = (os.getpid(), self._service)
+        if not works_here():
+            return None
         with _lock:
-            if (found := _downloaders.get(key, False)) is False:
+            if (found := _downloaders.get(self._service, False)) is False:
                 fs, found = self._connected(""), None
                 with contextlib.suppress(Exception):  # fsspec will meet it too, and explain it.
                     found = self._make_downloader(fs)
-                _downloaders[key] = found
+                _downloaders[self._service] = found
             return found
 
     @functools.cached_property

@@ -6,6 +6,7 @@ obstore fails to get. So they alone decide what a failure means.
 
 import concurrent.futures
 import dataclasses
+import os
 import threading
 import urllib.parse
 import urllib.request
@@ -18,6 +19,12 @@ from fedbeam.errors import DataError, TooLargeError
 CONNECTIONS = 192
 
 _FREE_FAILURES = 3
+_first_user: dict[str, int] = {}
+
+
+def works_here() -> bool:
+    """Whether this process may use obstore. A fork lacks its threads, and would wait for ever."""
+    return _first_user.setdefault("process", os.getpid()) == os.getpid()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Downloader:
         if is_proxied and not urllib.request.proxy_bypass(address.netloc):
             raise NotDownloaded  # The libraries differ on which proxies they use.
         client = {"allow_http": address.scheme == "http", "timeout": "1day", "read_timeout": "60s"}
+        # Only naming a proxy keeps it from the environment's. Its NO_PROXY is not Python's.
+        client |= {"proxy_url": url, "proxy_excludes": address.hostname}
         client |= settings.pop("client_options", {})
         self._store = getattr(obstore.store, kind)(
             bucket, client_options=client, retry_config={"max_retries": 0}, **settings

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import os
 import re
 from typing import Any, ClassVar
 
@@ -50,16 +51,21 @@ class S3Folder(BucketFolder):
         if given.keys() - _PLAIN_OPTIONS or for_client.keys() - _PLAIN_CLIENT_OPTIONS:
             return None
         url, region = fs.s3.meta.endpoint_url, fs.s3.meta.region_name
-        settings: dict[str, Any] = {"endpoint": url, "region": region or "us-east-1"}
         if _AMAZON.fullmatch(url):  # obstore follows no redirect to the bucket's region.
             headers = self._call("head_bucket")["ResponseMetadata"]["HTTPHeaders"]
-            settings = {"region": headers["x-amz-bucket-region"]}
+            region = headers["x-amz-bucket-region"]
+            url = f"https://s3.{region}.amazonaws.com"
+        # It fills in from the environment whatever it is not told, so it is told the whole address.
+        settings: dict[str, Any] = {"aws_endpoint_url_s3": url, "region": region or "us-east-1"}
+        settings |= {"virtual_hosted_style_request": False, "s3_express": False}
         if fs.anon:
             return Downloader("S3Store", self.bucket, url, **settings, skip_signature=True)
         secrets = (fs.key, fs.secret, fs.token)
         if not fs.key:
             found = sync(fs.loop, fs.session.get_credentials)
             secrets = sync(fs.loop, found.get_frozen_credentials)[:3]
+        if not secrets[2] and {"AWS_SESSION_TOKEN", "AWS_TOKEN"} & os.environ.keys():
+            return None  # It would send that token, which is for other keys.
         names = ("access_key_id", "secret_access_key", "session_token")
         settings |= {name: text for name, text in zip(names, secrets, strict=True) if text}
         return Downloader("S3Store", self.bucket, url, **settings)

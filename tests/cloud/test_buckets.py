@@ -1,5 +1,6 @@
 import base64
 import gzip
+import multiprocessing
 import os
 import tracemalloc
 
@@ -71,6 +72,41 @@ def test_the_downloader_sends_googles_token(gcs, name, monkeypatch):
 
         assert list(folder.read_each({"f": 1}, 9)) == [b"1"]
         assert proxy.configure()["with_header"] == 1
+
+
+def test_no_variable_leads_the_downloader_elsewhere(minio, name, monkeypatch):
+    minio.folder(name).write("f", b"1")
+    with cloud.proxy(minio) as other:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", other.store.endpoint)
+        monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", "true")
+        monkeypatch.setenv("http_proxy", other.store.endpoint)
+        monkeypatch.setenv("no_proxy", minio.endpoint.removeprefix("http://"))
+        monkeypatch.setattr(type(folder := minio.folder(name)), "_download", None)
+
+        assert list(folder.read_each({"f": 1}, 9)) == [b"1"]
+        assert "requests" not in other.configure()
+
+
+def test_a_store_never_sees_the_session_token_of_other_keys(s3, name, monkeypatch):
+    s3.folder(name).write("f", b"1")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter4")
+    with cloud.proxy(s3, header="hunter4") as proxy:
+        assert list(proxy.store.folder(name).read_each({"f": 1}, 9)) == [b"1"]
+        assert proxy.configure()["with_header"] == 0
+
+
+def test_a_forked_process_can_download(store, name):
+    def download():
+        assert list(store.folder(name).read_each({"f": 1}, 9)) == [b"1"]
+
+    store.folder(name).write("f", b"1")
+    download()
+    child = multiprocessing.get_context("fork").Process(target=download, daemon=True)
+    child.start()
+    child.join(120)
+    child.kill()
+
+    assert child.exitcode == 0
 
 
 def test_an_option_that_only_fsspec_knows_is_honoured(s3, name):
