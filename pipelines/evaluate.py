@@ -71,6 +71,8 @@ def evaluate(
         RoundError: Some round has no evaluation. The others' results are stored.
     """
     launcher = Launcher(options)
+    if callable(plan):
+        raise UsageError("A function is no plan. Give it by name: evaluate(run, function=...).")
     if name is not None and not evaluations.NAME.fullmatch(name):
         raise UsageError(
             f"Cannot name an evaluation {name!r}. Use up to 80 of A-Z, a-z, 0-9, ., _ and -."

@@ -6,7 +6,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 
-from fedbeam.errors import FedbeamError, UsageError
+from fedbeam.errors import BudgetError, FedbeamError, UsageError
 from fedbeam.pipelines.evaluate import Evaluate, check_evaluation_plan, evaluate
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.runs.evaluations import Evaluation
@@ -105,6 +105,9 @@ class EvaluationLoop:
         try:
             yield report_and_queue
             thread.shutdown()
+        except BudgetError:  # The run has come to its end, and its last model matters most.
+            thread.shutdown()
+            raise
         finally:
             thread.shutdown(cancel_futures=True)
         if failures:

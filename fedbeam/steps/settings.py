@@ -135,11 +135,15 @@ def _planned_multiplier(given: Mapping[str, Any], spent: Ledger) -> float:
         raise UsageError("--planned-rounds shares a budget among rounds. Give --max-epsilon too.")
     budget = (given["max_epsilon"], given.get("delta", DELTA), given.get("max_participations"))
     multiplier = pick_noise_multiplier(spent, given["planned_rounds"], *budget)
-    if multiplier is None:
-        cause = spent.no_bound or "the run has spent that much already"
+    if spent.no_bound:
         raise UsageError(
-            f"No noise keeps more rounds within --max-epsilon {budget[0]:g}, as {cause}. "
-            "Raise the budget, or start a new run."
+            f"The run has no known epsilon, as {spent.no_bound}. So --max-epsilon cannot be kept. "
+            "Start a new run with noise from its first round."
+        )
+    if multiplier is None:
+        raise UsageError(
+            f"The run has already spent --max-epsilon {budget[0]:g}, which counts all its rounds "
+            "so far. Give a higher budget."
         )
     return multiplier
 

@@ -130,7 +130,7 @@ def model_task(
     assert own is not None
     limit, weighted = settings.max_upload_bytes or upload_limit(model), own.is_weighted
     compares = not own.noise_multiplier  # The guarantee needs each client to be judged alone.
-    rules = [count_rule(0, f"its {EXAMPLES}")] if compares else []
+    rules = [count_rule(0, f"its {EXAMPLES}")] if weighted else []
     if settings.outlier_factor and compares:
         norm = functools.cache(lambda: math.sqrt(sum(map(sum_of_squares, sent.vectors()))))
         rules.append(delta_rule(1, settings.outlier_factor, norm))

@@ -229,3 +229,14 @@ def test_init_refuses_what_cannot_work(start, arguments, message):
 def test_a_plan_fixes_its_own_arithmetic(tmp_path):
     with pytest.raises(UsageError, match="--aggregate does not go with a plan, which fixes"):
         Case("fedavg_adam-v1").init(tmp_path / "run", aggregate="median")
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_no_claim_of_examples_changes_the_result(start, rule):
+    honest, inflated = (start({"w": floats(0)}, aggregate=rule) for _ in range(2))
+    for client, examples in enumerate([10, 10, 10**12, -5, "1e300"]):
+        honest.upload(client, {"w": floats(1 + client**2)}, 10)
+        inflated.upload(client, {"w": floats(1 + client**2)}, examples)
+
+    assert honest.round().accepted == inflated.round().accepted == 5
+    assert honest.savepoint() == inflated.savepoint()

@@ -4,17 +4,21 @@ import concurrent.futures
 import contextlib
 import itertools
 import shutil
+import threading
 import time
+import types
 
 import apache_beam as beam
 import pytest
 
 import fedbeam
 from fedbeam.errors import FedbeamError
+from fedbeam.pipelines import evaluation_loop
 from fedbeam.runs.run import Run
 from fedbeam.storage import open_folder
 from fedbeam.transforms.round import RunRound
 from tests.support.faults import Fault, FaultyFileSystem
+from tests.support.model_runs import ModelRun, floats
 from tests.support.privacy import NoisyRun, exact_epsilon, total
 
 
@@ -114,3 +118,51 @@ def test_a_fork_starts_from_all_that_its_parent_has_released(lost, tmp_path):
     for name in ("fork", "grandchild"):
         assert total(tmp_path / name).epsilon == rounds_worth(3)
         assert total(tmp_path / name).rounds_left == 1
+
+
+def test_the_last_rounds_are_evaluated_when_the_budget_ends_a_watch(tmp_path, monkeypatch):
+    run = ModelRun(tmp_path, {"w": floats(0)}, clip=1, max_epsilon=3, planned_rounds=3)
+    is_ending, evaluated = threading.Event(), []
+
+    class Pool(concurrent.futures.ThreadPoolExecutor):
+        """Holds the evaluations back until the watch ends."""
+
+        def __init__(self, workers, name):
+            super().__init__(workers, name, initializer=is_ending.wait)
+
+        def shutdown(self, cancel_futures=False):
+            super().shutdown(wait=False, cancel_futures=cancel_futures)
+            is_ending.set()
+            super().shutdown()
+
+    def upload(result=None):
+        run.open_round = result.round + 1 if result else 1
+        run.upload("a", {"w": floats(1)})
+
+    held = types.SimpleNamespace(futures=types.SimpleNamespace(ThreadPoolExecutor=Pool))
+    monkeypatch.setattr(evaluation_loop, "concurrent", held)
+    upload()
+    with pytest.raises(fedbeam.BudgetError):
+        fedbeam.watch(
+            run.folder,
+            1,
+            on_round=upload,
+            evaluate=lambda weights: {"w": weights["w"][0]},
+            on_evaluation=evaluated.append,
+        )
+
+    assert [each.round for each in evaluated] == [1, 2, 3]
+
+
+def test_planned_rounds_that_cannot_be_had_get_a_remedy_that_works(tmp_path):
+    plain = ModelRun(tmp_path / "plain", {"w": floats(0)})
+    noisy = ModelRun(tmp_path / "noisy", {"w": floats(0)}, clip=1, noise_multiplier=1)
+    for run, remedy in ((plain, "Start a new run"), (noisy, "Give a higher budget")):
+        run.upload("a", {"w": floats(1)})
+        run.round()
+        with pytest.raises(FedbeamError, match=remedy):
+            fedbeam.configure(run.folder, clip=1, max_epsilon=1, planned_rounds=3)
+
+    higher = fedbeam.configure(noisy.folder, max_epsilon=9, planned_rounds=3)
+
+    assert higher.privacy.rounds_left == 3

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -125,7 +125,12 @@ class Aggregator(Protocol):
         """Starts a fold. One that is not `careful` may take shortcuts, and raise RetryShard."""
 
     def merge(self, partials: Folded, count: int) -> Aggregate:
-        """Returns the aggregate of `count` updates, or raises SumOverflowError."""
+        """Returns the aggregate of `count` updates."""
+
+
+@runtime_checkable
+class MayOverflow(Protocol):
+    """What an aggregator also has if its folds report overflows, or it raises SumOverflowError."""
 
     def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:
         """Returns, by tensor, the largest magnitude that an update adds to these totals."""

@@ -73,19 +73,14 @@ class RobustAggregator:
         metrics = matrix.metrics.publish(self.min_clients)
         return Aggregate(count, deltas, metrics=metrics, left_out=left_out)
 
-    def peaks(self, update: Any, totals: Collection[str]) -> dict[str, float]:
-        return {}
-
-    def explain_overflow(self, totals: Collection[str]) -> str:
-        return "A sum overflows."
-
     def _matrix(self, folded: Folded) -> DeltaMatrix:
         """Returns the round's matrix, which a process builds once for all its pieces."""
         liars = self._liars(folded.count)
         if self.rule == "krum" and folded.count < 2 * liars + 3:
             raise NotReadyError(
                 f"The round has {folded.count} good uploads. To tolerate {liars} liars among them, "
-                f"Krum needs 2 x {liars} + 3 = {2 * liars + 3}. Run it again when more have come."
+                f"Krum needs 2 x {liars} + 3 = {2 * liars + 3}. "
+                "Run it again when more have arrived."
             )
         with self._lock:
             if self._last is None or self._last.folded.id != folded.id:

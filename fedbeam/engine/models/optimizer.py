@@ -120,7 +120,8 @@ class Optimizer:
         if not all(np.isfinite(each).all() for each in (as_sent, *values[1:])):
             raise RoundError(
                 f"The server step took {name} beyond the range of {dtype}. Find the uploads that "
-                "stand out and run the round again with --exclude, or start a run with --clip."
+                "stand out and run the round again with --exclude, or give `fedbeam configure` a "
+                "--clip or a lower --learning-rate."
             )
 
     @staticmethod

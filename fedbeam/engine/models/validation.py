@@ -19,7 +19,7 @@ EXAMPLES, ROUND = "num_examples", "round"
 MAX_METADATA_ENTRIES = 500
 MAX_METRIC_NAME = 200
 
-_EXAMPLES_RANGE = (1e-9, 2.0**53)
+_FEWEST_EXAMPLES, _MOST_EXAMPLES = 1e-9, 2.0**53
 _SPARE_BYTES = 8 << 20
 
 
@@ -28,6 +28,7 @@ class Report:
     """What an upload's metadata says."""
 
     examples: float | None
+    """`None` unless it states a number that can be a count."""
     metrics: dict[str, float]
 
     @classmethod
@@ -38,7 +39,8 @@ class Report:
         numbers.pop(ROUND, None)
         examples = _number(upload.metadata.get(EXAMPLES, ""))
         numbers.pop(EXAMPLES, None)
-        return cls(None if math.isnan(examples) else examples, numbers)
+        is_count = examples == 0 or _FEWEST_EXAMPLES <= examples <= _MOST_EXAMPLES
+        return cls(examples if is_count else None, numbers)
 
 
 class ModelValidator:
@@ -96,12 +98,12 @@ class ModelValidator:
         if any(len(name) > MAX_METRIC_NAME for name in report.metrics):
             raise DataError(f"a metric's name is longer than {MAX_METRIC_NAME} characters")
         if self._weighted and not report.examples:
+            if abs(_number(metadata.get(EXAMPLES))) > 0:
+                raise DataError(f"its {EXAMPLES} is negative, or too large or small to be a count")
             raise DataError(
                 f"its {EXAMPLES} is missing, 0 or no number. Save it with "
-                f'metadata={{"{EXAMPLES}": "123"}}, or start the run with --unweighted'
+                f'metadata={{"{EXAMPLES}": "123"}}, or make the run --unweighted'
             )
-        if report.examples and not _EXAMPLES_RANGE[0] <= report.examples <= _EXAMPLES_RANGE[1]:
-            raise DataError(f"its {EXAMPLES} is negative, or too large or small to be a count")
         return report.examples or 0.0
 
 
