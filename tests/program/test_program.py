@@ -185,7 +185,7 @@ def test_a_round_leaves_out_an_unfinished_simulation(tmp_path, data, monkeypatch
     devices = program.FederatedDataSource(POPULATION, SELECTOR).iterator()
     with program.FederatedContext(POPULATION, run=tmp_path) as context:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Attempt, "begin", lambda *_: 1 / 0)
+            patch.setattr(Attempt, "begin", lambda *_, **__: 1 / 0)
             value(COUNT(0, simulated.select(2)))
         (data / "first.tfrecord").unlink()
 
