@@ -1,4 +1,4 @@
-"""Measures rounds on an emulated bucket, and derives the sizing table of docs/cloud.md.
+"""Measures rounds on an emulated bucket, and projects the sizes behind docs/cloud.md's advice.
 
 Usage: python -m benchmarks.storage [latency] [sizing]
 """
