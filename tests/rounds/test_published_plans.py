@@ -19,7 +19,7 @@ WEIGHTS = "server/global_model_weights/trainable/"
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("FEDBEAM_TEST_ODP"),
-    reason="set FEDBEAM_TEST_ODP to a folder of ODP's plans: see docs/architecture.md",
+    reason="set FEDBEAM_TEST_ODP to a folder of ODP's plans: see CONTRIBUTING.md",
 )
 
 
