@@ -28,7 +28,6 @@ class RoundMonitor:
     ) -> None:
         self._run, self._goal, self._deadline = run, goal, deadline
         self.health, self._is_scraped = health or Health(), health is not None
-        self.health.set(open_round_goal=goal)
         self._warn_at = 0.0
         self._last_counted: list[tuple[Commit, int]] = []
         earlier = range(max(run.info.first_round, round - 1 - ROUNDS_COMPARED), round - 1)
@@ -42,6 +41,17 @@ class RoundMonitor:
         if self._is_scraped:
             self._count_late(result.commit)
 
+    def show_config(self) -> None:
+        """Sets the metrics that a change of the run's config can move."""
+        with contextlib.suppress(StorageError, RunError):  # Then the last figures stay.
+            if self._is_scraped:
+                total = read_total(self._run, self._head)
+                self.health.set(
+                    open_round_goal=max(self._goal, self._run.config().settings.min_clients),
+                    privacy_epsilon=total.epsilon if total else None,
+                    privacy_max_epsilon=total.max_epsilon if total else None,
+                )
+
     def waiting(self, age: float, uploads: int, on_warning: Callable[[str], None]) -> None:
         """Warns if the round has stalled, and again each time that its wait has doubled."""
         if age < self._warn_at:
@@ -50,7 +60,8 @@ class RoundMonitor:
         self.health.set(open_round_stalled=1)
         least = self._run.config().settings.min_clients
         if self._deadline is None:
-            needs = f"its goal is {self._goal:,}. Check the clients, or give a --deadline"
+            goal = max(self._goal, least)
+            needs = f"its goal is {goal:,}. Check the clients, or give a --deadline"
         else:
             needs = f"past its deadline it needs {least:,} good ones. Check the clients"
         on_warning(
@@ -66,13 +77,8 @@ class RoundMonitor:
         usual = stall_age(list(self._times))
         self._warn_at = max(usual if self._deadline is None else self._deadline, _SHORTEST_WAIT)
         self.health.opened(self._round, self._times[-1])
-        with contextlib.suppress(StorageError, RunError):  # Then the last figures stay.
-            if self._is_scraped:
-                total = read_total(self._run, commit)
-                self.health.set(
-                    privacy_epsilon=total.epsilon if total else None,
-                    privacy_max_epsilon=total.max_epsilon if total else None,
-                )
+        self._head = commit
+        self.show_config()
 
     def _count_late(self, newest: Commit) -> None:
         """Counts a round's late uploads at its commit, and its stragglers at the next."""

@@ -248,7 +248,9 @@ def _finish_round(
             raise
         if not failures:
             cause = str(error).removesuffix(" Run it again when more have arrived.")
-            raise RoundError(f"{cause} Mend that, and simulate again.") from error
+            raise RoundError(
+                f"{cause} Mend that or raise --clients, and simulate again."
+            ) from error
         raise RoundError(
             f"Round {number} has fewer good uploads than the run's --min-clients, "
             f"{run.config().settings.min_clients}, as {len(failures):,} of its clients failed "

@@ -190,6 +190,7 @@ class Watcher:
         config = open_config(self.run, self.round)
         if config != self._config:  # Uploads that fell short may do now.
             self._config, self._fell_short = config, None
+            self._monitor.show_config()
         if config.task.noise:
             require_budget(self.run, self.round)
 

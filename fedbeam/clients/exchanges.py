@@ -30,7 +30,7 @@ from fedbeam.errors import (
     UsageError,
 )
 from fedbeam.formats import safetensors
-from fedbeam.runs import paths, records
+from fedbeam.runs import participations, paths, records
 from fedbeam.runs.records import ClientConfig
 from fedbeam.runs.run import Run
 from fedbeam.storage import Folder
@@ -225,10 +225,16 @@ class FolderExchange:
 
     def _check(self, offer: Offer, upload: Buffer) -> None:
         """Makes the round's own checks, as a server would."""
-        sent, weighted = safetensors.decode(offer.model), False
+        sent, weighted, refusal = safetensors.decode(offer.model), False, None
         with contextlib.suppress(FedbeamError):
-            own = self._run and self._run.config().settings.model
-            weighted = bool(own and own.is_weighted)
+            if self._run:
+                settings = self._run.config().settings
+                weighted = bool(settings.model and settings.model.is_weighted)
+                if limit := settings.max_participations:
+                    (count,) = participations.counts_before(self._run, offer.round).of([self._name])
+                    refusal = participations.explain_exhausted(limit) if count >= limit else None
+        if refusal:
+            raise DataError(refusal)
         model = SentModel(Model.of(sent.tensors(), sent.metadata, None), lambda: offer.model)
         validate(ModelValidator(model, offer.round, weighted, None, NO_LIMIT), upload)
 

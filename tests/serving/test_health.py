@@ -202,3 +202,14 @@ def test_epsilon_is_shown_as_status_gives_it_and_only_with_noise(run, tmp_path, 
 
         assert found.get("privacy_epsilon") == privacy.get("epsilon")
     assert (found["privacy_epsilon"] > 0, found["privacy_max_epsilon"]) == (True, 50)
+
+
+def test_metrics_follow_a_change_before_the_next_round(tmp_path):
+    run = ModelRun(tmp_path, {"w": floats(0, 0)}, clip=1, noise_multiplier=2, max_epsilon=50)
+    with serving(run.folder, goal=2) as server:
+        before = scrape(server.url)
+        fedbeam.configure(run.folder, max_epsilon=80, min_clients=3)
+        eventually(lambda: scrape(server.url)["privacy_max_epsilon"] == 80)
+        after = scrape(server.url)
+
+    assert (before["open_round_goal"], after["open_round_goal"]) == (2, 3)

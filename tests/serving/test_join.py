@@ -284,3 +284,14 @@ def test_the_command_names_the_line_at_which_training_failed(cli, run, tmp_path)
     assert (nameless.status, failed.status) == (2, 1)
     assert "--name" in nameless.err
     assert "broken.py, line 2: ZeroDivisionError" in failed.err
+
+
+def test_a_client_ends_once_it_has_used_up_its_rounds(tmp_path, driven):
+    run = ModelRun(tmp_path, {"w": floats(0, 0)}, clip=1, noise_multiplier=1, max_participations=1)
+    with (
+        driven(run.folder, 1) as driver,
+        pytest.raises(DataError, match=r"round 2 was refused: .*--max-participations"),
+    ):
+        fedbeam.join(driver.url, lambda weights, _: (weights, 1, {}), name="a", rounds=2)
+
+    assert not run.folder.list("uploads/000002")

@@ -98,7 +98,7 @@ def test_a_mended_function_is_not_held_back_by_the_uploads_of_the_broken_one(run
     def train(step, weights, config):
         return {"w": weights["w"] + step}, 1, {}
 
-    with pytest.raises(RoundError, match=r"NaN.* Mend that, and simulate again"):
+    with pytest.raises(RoundError, match=r"NaN.* Mend that or raise --clients, and simulate again"):
         fedbeam.simulate(run, train=functools.partial(train, np.nan), clients=3, options=ALONE)
     fedbeam.simulate(run, train=functools.partial(train, 1), clients=3, options=ALONE)
 
