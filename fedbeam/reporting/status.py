@@ -29,7 +29,7 @@ from fedbeam.runs.history import (
 from fedbeam.runs.records import Commit, RunInfo
 from fedbeam.runs.run import Run
 from fedbeam.runs.stalls import Stall, commit_time, spell_duration, stall_age
-from fedbeam.runs.uploads import client_name, count_clients, list_waiting
+from fedbeam.runs.uploads import client_name, clients_in, count_clients, list_waiting
 from fedbeam.steps.spending import read_total
 from fedbeam.storage import Location, StorageOptions
 
@@ -200,7 +200,7 @@ def _quick_to_list(commits: Sequence[Commit]) -> Iterator[Commit]:
 
 def _count_late(run: Run, commit: Commit) -> tuple[int, int | None]:
     late = _find_late(run, commit)
-    return commit.round, None if late is None else len(late)
+    return commit.round, None if late is None else sum(map(clients_in, late))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

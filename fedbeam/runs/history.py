@@ -15,7 +15,7 @@ from fedbeam.runs import paths, records
 from fedbeam.runs.expiry import Expiry
 from fedbeam.runs.records import Commit, ShardListing, Verdicts
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import list_uploads
+from fedbeam.runs.uploads import clients_in, list_uploads
 
 Rounds = str | int | Iterable[int] | None
 """A number, several, or text such as `3`, `3-7`, `3-` or `1,4-6`."""
@@ -91,7 +91,7 @@ def keep_late_counts(run: Run, commits: Iterable[Commit]) -> None:
     counts = {}
     for commit in commits:
         with contextlib.suppress(StorageError, CorruptRunError):  # No count may hold up a deletion.
-            counts[commit.round] = len(late_uploads(run, commit))
+            counts[commit.round] = sum(map(clients_in, late_uploads(run, commit)))
     if counts:
         run.folder.write(paths.LATE, records.dump(read_late_counts(run) | counts))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fedbeam import checkpoints
-from fedbeam.engine.aggregators.masked import LARGEST_COHORT
+from fedbeam.engine.aggregators.masked import LARGEST_COHORT, require_cohort_fits
 from fedbeam.engine.sizes import find_outliers
 from fedbeam.errors import DataError, UsageError
 from fedbeam.formats import cohort
@@ -62,9 +62,10 @@ class SecureRound:
         self._run, self._number, self._masking = run, number, task.masking
         self._validator, self._rules = task.masking.plain_validator(True), task.size_rules
         self._validating = threading.Lock()
-        self.settings, self.size = settings, int(settings.size or min(goal, LARGEST_COHORT))
-        min_clients = run.config().settings.min_clients
-        _check_size(self.size, min_clients)
+        min_clients = run.config().settings.min_clients  # It may have risen past the size.
+        size = max(settings.size or min(goal, LARGEST_COHORT), min_clients)
+        self.settings, self.size = settings, int(size)
+        check_size(self.size, min_clients)
         self.threshold = threshold_for(self.size)
         self.fewest = max(self.threshold, min_clients)
         """The fewest devices whose total is ever unmasked."""
@@ -119,12 +120,9 @@ class SecureRound:
                     continue
 
 
-def _check_size(size: int, min_clients: int) -> None:
-    if min_clients > LARGEST_COHORT:
-        raise UsageError(
-            f"A cohort has at most {LARGEST_COHORT} devices, and none is unmasked with fewer than "
-            f"the run's --min-clients, {min_clients}. Lower that, and keep a high --goal."
-        )
+def check_size(size: int, min_clients: int) -> None:
+    """Raises UsageError if no cohort of this size could be unmasked."""
+    require_cohort_fits(min_clients)
     if size < max(min_clients, 2):
         why = "the run's --min-clients" if size < min_clients else "two"
         raise UsageError(

@@ -21,7 +21,7 @@ from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import Inbox, OpenRound
 from fedbeam.serving.participants import NEEDS_NAME, Participants
-from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings
+from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings, check_size
 from fedbeam.serving.server import DeviceServer
 from fedbeam.steps.check import Source
 from fedbeam.storage import Location, StorageOptions
@@ -104,8 +104,10 @@ def serve(
     if served is None:
         raise UsageError(f"{opened} runs a plan, whose devices ask for a name. Give --population.")
     cohorts = CohortSettings(cohort_size, step_timeout, has_deadline=deadline is not None)
-    if cohort_size is not None and not opened.config().is_masked:
-        raise UsageError(f"{opened} uses no secure aggregation. Leave out --cohort-size.")
+    if cohort_size is not None:
+        if not opened.config().is_masked:
+            raise UsageError(f"{opened} uses no secure aggregation. Leave out --cohort-size.")
+        check_size(cohort_size, opened.config().settings.min_clients)
     server = DeviceServer(
         served,
         endpoint,

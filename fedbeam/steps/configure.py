@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fedbeam.compression import Buffer
+from fedbeam.engine.aggregators.masked import require_cohort_fits
 from fedbeam.engine.plans import Plan, open_plan
 from fedbeam.errors import UsageError
 from fedbeam.privacy.accounting import Total
@@ -110,6 +111,8 @@ def configure(
         round = commits.open_round(opened)
         config = settle(opened, round)
         draft = _draft_request(opened, round, config, given, plan, values, storage_options)
+        if draft.config.is_masked:  # Or else the change would stop the run's server.
+            require_cohort_fits(draft.config.settings.min_clients)
         draft, total = _account(opened, round, config, draft, given, yes)
         if not (notes := list(_describe(opened, round, config, draft, values))):
             change = None
@@ -173,6 +176,11 @@ def _draft_request(
     options: StorageOptions,
 ) -> _Draft:
     is_model, spent = bool(config.settings.model), spending.read_ledger(run, run.commit(round - 1))
+    if "learning_rate" in given and not is_model:
+        raise UsageError(
+            "--learning-rate does not go with a plan, which keeps any such rate in its state. "
+            "Give --set NAME=VALUE: a wrong name gets a list of the nearest ones."
+        )
     new = settings.make_settings(_merge(config, given), is_model, spent)
     if new.model:
         if values or source is not None:
@@ -214,7 +222,9 @@ def _merge(config: RoundConfig, given: Mapping[str, Any]) -> dict[str, Any]:
 def _in_force(config: RoundConfig) -> dict[str, Any]:
     """Returns the settings that mean something under a config."""
     own, unused = config.settings.model, [] if config.task.noise else list(settings.FOR_NOISE)
-    found = vars(config.settings) | (vars(own) if own else {})
+    # Not `vars`, which lacks the settings that an older record leaves to their defaults.
+    parts = filter(None, (config.settings, own))
+    found = {f.name: getattr(part, f.name) for part in parts for f in dataclasses.fields(part)}
     if own:
         unused += [*settings.FOR_PLANS, *settings.unused_by(own.optimizer)]
         unused += ["tolerate"] if own.aggregate == "mean" else []

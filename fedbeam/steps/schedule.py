@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from fedbeam.errors import NotReadyError, UsageError
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import client_name
+from fedbeam.runs.uploads import client_name, count_clients
 
 
 def check_goal(run: Run, goal: int) -> None:
@@ -27,7 +27,8 @@ def require_due(
     for each try.
     """
     fresh = set(uploads).difference(run.inputs(round).stale)
-    count = len(set(map(client_name, fresh)).difference(map(client_name, exclude)))
+    excluded = set(map(client_name, exclude))
+    count = count_clients(path for path in fresh if client_name(path) not in excluded)
     awaited = []
     if goal is not None:
         check_goal(run, goal)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 
@@ -31,6 +32,7 @@ def test_without_yes_it_only_lists(run, cli):
     done = cli("expire", run, "--keep-uploads", 1)
 
     assert "would delete" in done.out and "uploads/000001 to uploads/000003" in done.out
+    assert not re.search(r"rounds/\d+ to private/", done.out)
     assert snapshot(run) == before
 
 

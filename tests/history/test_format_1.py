@@ -163,3 +163,11 @@ def test_that_release_never_adds_a_round_to_anything_of_format_2(run, expected, 
         )
         assert (done.returncode, done.stderr[:9]) == (1, b"fedbeam: ")
         assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("name", ["v2", "noisy-v2"])
+def test_a_change_leaves_the_settings_that_it_never_recorded_at_their_defaults(run):
+    changed = fedbeam.configure(run, wrap_integers=True)
+
+    assert changed.settings["outlier_factor"] == 100
+    assert changed.changes[0].notes == ["--wrap-integers off -> on"]

@@ -149,3 +149,21 @@ def test_the_other_verbs_work_or_say_why_not(cli, run, tmp_path):
     assert cli("report", run.folder, "--out", tmp_path / "report.html").status == 0
     assert "secure aggregation" in cli("status", run.folder, "--round", 1, "--outliers").err
     assert "--clear-secure-sums" in cli("simulate", run.folder, "--data", tmp_path).err
+
+
+def test_a_goal_and_the_late_count_are_in_devices(run, tmp_path):
+    _, excluded, late = (run.store([value] * 3) for value in (1, 2, 3))
+    (folder := run.folder / "uploads" / "000001").joinpath(late).rename(tmp_path / late)
+    with pytest.raises(NotReadyError, match="from 3 of its clients"):
+        fedbeam.run_round(run.folder, goal=6, exclude=[excluded])
+
+    assert fedbeam.run_round(run.folder, goal=6).accepted == 6
+    (tmp_path / late).rename(folder / late)
+    assert fedbeam.status(run.folder).late == {1: 3}
+    fedbeam.expire(run.folder, 0, yes=True)
+    assert fedbeam.status(run.folder).late == {1: 3}
+
+
+def test_no_change_may_ask_for_more_than_a_cohort_holds(run):
+    with pytest.raises(UsageError, match="at most 100 devices"):
+        fedbeam.configure(run.folder, min_clients=101)

@@ -398,3 +398,16 @@ def test_a_planted_input_is_in_no_file_and_no_log(tmp_path, hurry, caplog, capfd
         forms = [b"%d" % value, b"%x" % value, value.to_bytes(6, "little"), value.to_bytes(6)]
         forms += [varint.SerializeToString()[-7:], packed, device.masked[-8:]]
         assert [form for form in forms if form in everything] == []
+
+
+def test_cohorts_grow_with_a_raised_minimum(run):
+    def promises_three():
+        (device,) = run.devices(server, [0])
+        return device.has_task and wire.fields(wire.fields(device.task)[10]) == {1: 3}
+
+    with serving(run.folder, 2, cohort_size=2) as server:
+        fedbeam.configure(run.folder, min_clients=3)
+        eventually(promises_three)
+        play(run.devices(server, [1, 2, 3]))
+
+        assert run.totals(server.next_round()) == (6, 3)

@@ -6,12 +6,15 @@ anything outside the run are never deleted. An expired round can no longer be re
 
 import argparse
 import collections
+import re
 
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.printing import byte_size, counted, say, table
 
 EXAMPLE = "fedbeam expire runs/digits --keep-uploads 30 --keep-savepoints 100 --yes"
+
+_NUMBERED = re.compile(r"/[0-9]{6,}(/.*)?$")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     kinds = collections.defaultdict(list)
     for each in result.expired:
-        kinds[each.kind].append(each)
+        kinds[each.kind, _NUMBERED.sub("", each.path)].append(each)
     rows = [
         (
             kind,
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
             counted(sum(each.files for each in group), "file"),
             byte_size(sum(each.size for each in group)),
         )
-        for kind, group in kinds.items()
+        for (kind, _), group in kinds.items()
     ]
     heading = "Deleted:" if result.deleted else "With --yes, this would delete:"
     if result.kept:

@@ -87,6 +87,15 @@ def find_masked(aggregation: Aggregation) -> tuple[str, ...]:
     return names
 
 
+def require_cohort_fits(min_clients: int) -> None:
+    """Raises UsageError if no cohort is large enough to be unmasked."""
+    if min_clients > LARGEST_COHORT:
+        raise UsageError(
+            f"A cohort has at most {LARGEST_COHORT} devices, and none is unmasked with fewer than "
+            f"--min-clients, {min_clients}. Lower that, and keep a high --goal."
+        )
+
+
 def masked_inputs(aggregation: Aggregation, phase: str) -> list[MaskedInput]:
     """Returns a round's masked inputs."""
     found = []
