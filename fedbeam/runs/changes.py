@@ -40,6 +40,8 @@ def list_changes(run: Run) -> list[PastChange]:
 
 def try_write(run: Run, change: Change) -> bool:
     """Makes a change, unless another has taken its revision."""
+    if "format" not in run.commit(change.round - 1).versions:
+        _shut_out_format_1(run, change.round)
     temp_dir = paths.numbered(paths.IMPORTS, change.round)
     data = records.dump_with_hash(change)
     return run.folder.create(paths.change(change.config.revision), data, temp_dir=temp_dir)
@@ -87,6 +89,13 @@ def restore_uploads(run: Run, round: int) -> None:
     for revision in range(run.config().revision, ran_under, -1):
         aside = run.folder / _aside(round, revision)
         _copy(aside, run.uploads(round), filter(is_upload, aside.list()))
+
+
+def _shut_out_format_1(run: Run, open_round: int) -> None:
+    """Stops release 0.1.0, which knows no changes, from beginning another round."""
+    for round in (open_round, open_round + 1):  # It may have begun the first.
+        start = records.Start(run.read_import(round))
+        run.folder.write(paths.import_record(round), records.dump_with_hash(start))
 
 
 def _ran_before(run: Run, round: int, revision: int) -> bool:

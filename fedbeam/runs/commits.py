@@ -143,7 +143,7 @@ def import_inputs(run: Run, outputs: Outputs) -> RoundInputs:
     files = {n: StoredFile.of(paths.imported(round, import_id, n), outputs[n]) for n in outputs}
     run.folder.write_all({files[name].path: outputs[name] for name in outputs})
     inputs = RoundInputs(files, True, sorted(run.uploads(round).list()), run.config().revision)
-    run.folder.write(paths.import_record(round), records.dump_with_hash(inputs))
+    run.folder.write(paths.import_record(round), records.dump_with_hash(records.Start(inputs)))
     return inputs
 
 

@@ -176,6 +176,13 @@ class RoundInputs:
 
 
 @dataclasses.dataclass(frozen=True)
+class Start:
+    """A round's start.json. Release 0.1.0 cannot read this form, and so leaves the round alone."""
+
+    imported_inputs: RoundInputs | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Change:
     """One of rounds/changes/. The last holds all that a round needs of those before it."""
 

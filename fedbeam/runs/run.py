@@ -17,6 +17,7 @@ from fedbeam.runs.records import (
     RoundInputs,
     RoundRecord,
     RunInfo,
+    Start,
     StoredFile,
 )
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
@@ -146,6 +147,13 @@ class Run:
         outputs = self.commit(round - 1).outputs
         return RoundInputs({name: file for name, file in outputs.items() if paths.is_state(name)})
 
+    def read_import(self, round: int) -> RoundInputs | None:
+        """Returns what an import made for the open round, if one did."""
+        if not self.folder.exists(path := paths.import_record(round)):
+            return None
+        data, where = self.folder.read(path), self.folder.locate(path)
+        return records.load_with_hash(data, Start, where, _migrate_start).imported_inputs
+
     def resolve(self, source: str) -> Folder:
         """Returns the folder that a commit's `uploads` names."""
         if "://" not in source and not source.startswith("/"):
@@ -169,10 +177,7 @@ class Run:
 
     def _replaced_inputs(self, round: int, revision: int) -> RoundInputs | None:
         """Returns what an import or a change made for the open round, whichever came last."""
-        imported, change = None, self.change(revision) if revision else None
-        if self.folder.exists(path := paths.import_record(round)):
-            data, where = self.folder.read(path), self.folder.locate(path)
-            imported = records.load_with_hash(data, RoundInputs, where)
+        imported, change = self.read_import(round), self.change(revision) if revision else None
         if not (change and change.round == round and change.inputs):
             return imported
         if imported and imported.revision >= change.edited:
@@ -220,3 +225,8 @@ def _last_of(first: int, exists: Callable[[int], bool]) -> int:
 
 def _migrate_info(info: dict) -> None:
     (info.get("parent") or {}).pop("commit_sha256", None)  # Format 1 wrote it, and never read it.
+
+
+def _migrate_start(start: dict) -> None:
+    if "files" in start:  # Format 1 held the inputs bare.
+        start["imported_inputs"] = {name: start.pop(name) for name in list(start)}

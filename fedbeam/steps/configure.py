@@ -223,7 +223,7 @@ def _in_force(config: RoundConfig) -> dict[str, Any]:
     """Returns the settings that mean something under a config."""
     own, unused = config.settings.model, [] if config.task.noise else list(settings.FOR_NOISE)
     # Not `vars`, which lacks the settings that an older record leaves to their defaults.
-    parts = filter(None, (config.settings, own))
+    parts: list[Any] = [config.settings, own] if own else [config.settings]
     found = {f.name: getattr(part, f.name) for part in parts for f in dataclasses.fields(part)}
     if own:
         unused += [*settings.FOR_PLANS, *settings.unused_by(own.optimizer)]

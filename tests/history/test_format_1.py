@@ -150,9 +150,10 @@ def test_that_release_never_adds_a_round_to_anything_of_format_2(run, expected, 
     case = Case(expected["case"])
     new = case.init(tmp_path / "new")
     last = fedbeam.status(run).round
+    fedbeam.configure(changed := shutil.copytree(run, tmp_path / "changed"), min_clients=3)
     fedbeam.run_round(run, last + 1, case.updates(1))
 
-    for folder, round in [(run, last + 2), (new, 1)]:
+    for folder, round in [(run, last + 2), (new, 1), (changed, last + 1)]:
         case.upload(folder, round)
         before = snapshot(folder)
         done = subprocess.run(
@@ -171,3 +172,18 @@ def test_a_change_leaves_the_settings_that_it_never_recorded_at_their_defaults(r
 
     assert changed.settings["outlier_factor"] == 100
     assert changed.changes[0].notes == ["--wrap-integers off -> on"]
+
+
+@pytest.mark.parametrize("name", ["v2"])
+def test_an_import_that_awaits_its_round_outlasts_a_change(run, expected):
+    case, round = Case(expected["case"]), fedbeam.status(run).round + 1
+    first = json.loads((run / "rounds" / "000001" / "commit.json").read_text())["inputs"]
+    start = {"files": first, "imported": True, "stale": []}
+    start["seal"] = hashlib.sha256(json.dumps(start, separators=(",", ":")).encode()).hexdigest()
+    (folder := run / "private" / "imports" / f"{round:06d}").mkdir(parents=True)
+    (folder / "start.json").write_text(json.dumps(start, indent=1) + "\n")
+
+    fedbeam.configure(run, min_clients=3)
+    fedbeam.run_round(run, round, case.updates(1))
+
+    assert savepoint_sha256(run, round) == savepoint_sha256(run, 1)
