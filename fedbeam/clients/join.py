@@ -100,9 +100,12 @@ def join(
                 client.step(stop)
         except UnavailableError as error:
             if not stop.is_set():
-                raise ServerError(
-                    f"{error} Check the URL and that the server runs, or raise --patience."
-                ) from None
+                remedy = (
+                    "The run may be over, as when its privacy budget is spent. Ask its operator"
+                    if client.rounds
+                    else "Check the URL and that the server runs"
+                )
+                raise ServerError(f"{error} {remedy}, or raise --patience.") from None
         except StorageError:
             if not stop.is_set():
                 raise

@@ -178,6 +178,16 @@ def test_a_client_outlasts_a_restart_of_its_server(run):
         assert client.result(PATIENCE) == 2
 
 
+def test_a_client_whose_server_has_ended_is_not_sent_to_check_the_url(run):
+    progress = []
+    with serving(run.folder, 2) as server:
+        client = in_background(server.url, step, "a", patience=0, on_progress=progress.append)
+        eventually(lambda: any("sent" in line for line in progress))
+
+    with pytest.raises(ServerError, match="The run may be over"):
+        client.result(PATIENCE)
+
+
 def test_a_client_outlasts_a_failure_of_its_storage(run, monkeypatch):
     failures, create = [StorageError("Storage failed.")] * 2, LocalFolder.create
 
