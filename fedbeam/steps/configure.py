@@ -39,6 +39,7 @@ from fedbeam.storage import Location, StorageOptions
 
 _CAN_BE_OFF = ("outlier_factor", "clip", "noise_multiplier", "max_epsilon", "max_participations")
 _CAN_BE_UNSET = (*_CAN_BE_OFF, "shard_size", "max_upload_bytes")
+_SWITCHES = ("unweighted", "clear_secure_sums", "wrap_integers")
 _OF_OPTIMIZER = ("learning_rate", "momentum", "beta1", "beta2", "tau")
 _NAMES = sorted(
     {*(field.name for field in dataclasses.fields(Settings)), *settings.FOR_MODELS}
@@ -215,7 +216,8 @@ def _merge(config: RoundConfig, given: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in merged.items()
-        if value is not False and not (name in _CAN_BE_UNSET and value in (None, 0, "off"))
+        if not (name in _SWITCHES and value is False)
+        and not (name in _CAN_BE_UNSET and value in (None, 0, "off"))
     }
 
 

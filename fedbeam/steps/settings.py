@@ -5,7 +5,7 @@ import fnmatch
 import json
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedbeam.engine.aggregators.robust import MAX_KRUM_CLIENTS
@@ -171,16 +171,22 @@ def _model_settings(given: dict[str, Any]) -> ModelSettings:
         )
     given.setdefault("learning_rate", 1.0 if optimizer == "sgd" else 0.01)
     given.setdefault("beta1", 0.0 if optimizer == "adagrad" else 0.9)
-    buffers = given.get("buffers", BUFFERS)
-    given["buffers"] = (buffers,) if isinstance(buffers, str) else tuple(map(str, buffers))
-    tied = given.get("tied", ())
+    given["buffers"] = tuple(map(str, _listed("buffers", given.get("buffers", BUFFERS))))
     given["tied"] = tuple(
-        tuple(name.strip() for name in (group.split(",") if isinstance(group, str) else group))
-        for group in ([tied] if isinstance(tied, str) else tied)
+        tuple(name.strip() for name in group.split(","))
+        if isinstance(group, str)
+        else tuple(str(name).strip() for name in _listed("tied", group))
+        for group in _listed("tied", given.get("tied", ()))
     )
     given["unweighted"] = bool(given.get("unweighted"))
     given["client_config"] = _plain_config(given.get("client_config", {}))
     return ModelSettings(optimizer, **given)
+
+
+def _listed(name: str, value: Any) -> Iterable[Any]:
+    if not isinstance(value, Iterable):
+        raise UsageError(f"{name} is {value!r}. Give a list of tensors' names, or [] for none.")
+    return [value] if isinstance(value, str) else value
 
 
 def _plain_config(config: Any) -> dict[str, Any]:

@@ -212,6 +212,9 @@ def test_a_fork_has_its_rounds_settings_and_changes_alone(run, tmp_path):
     [
         ({"learning_rat": 1}, "nearest is learning_rate"),
         ({"learning_rate": -1}, "above 0"),
+        ({"min_clients": False}, "at least 1"),
+        ({"optimizer": False}, "no optimizer"),
+        ({"tied": True}, "list of tensors"),
         ({"beta1": 0.5}, "optimizer sgd"),
         ({"set": {"w": 1}}, "trains a model"),
         ({"max_epsilon": 3}, "no noise"),
