@@ -76,6 +76,10 @@ class SimulatedRound:
     def client_config(self) -> ClientConfig:
         return self.run.client_config()
 
+    @functools.cached_property
+    def trainer(self) -> PlanTrainer:
+        return load_trainer(self.run)
+
     def read_slice(self, served_at: str, key: int) -> bytes:
         if (file := self.start.get(paths.slice_name(served_at, key))) is None:
             raise GraphError(f"it asked for slice {key} of {served_at!r}, which is not served")
@@ -98,7 +102,7 @@ class PlanSimulator:
             uri: [record for path in shards for record in read_records(self.data.read(path))]
             for uri, shards in client.files.items()
         }
-        return load_trainer(round.run).train(examples, round.client_init, round.read_slice)
+        return round.trainer.train(examples, round.client_init, round.read_slice)
 
 
 @dataclasses.dataclass(frozen=True)
