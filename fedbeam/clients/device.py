@@ -30,7 +30,7 @@ from fedbeam.errors import (
 )
 from fedbeam.formats.tfrecord import read_records
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.storage import Location, open_folder, read_file
+from fedbeam.storage import Location, StorageOptions, open_folder, read_file, with_options
 
 _LOG = logging.getLogger(__name__)
 _SHORTEST_PAUSE = 0.05
@@ -51,6 +51,7 @@ def run_device(
     patience: float = 60,
     state: File = None,
     clear_secure_sums: bool = False,
+    storage_options: StorageOptions = None,
     on_submit: Callable[[str], None] = lambda task: None,
     on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
@@ -67,6 +68,7 @@ def run_device(
         patience: For how many seconds to repeat a call that fails in a way that may pass.
         state: A folder in which to remember its rounds, so as to repeat none after a restart.
         clear_secure_sums: Sends the inputs of secure sums in the clear, if the server asks so.
+        storage_options: Arguments for the fsspec file system, if a file is in a bucket.
         on_submit: Gets the task's name after each round that it took part in.
         on_warning: Gets a line about each outage and each missed round.
         stop: Ends the device once it is set. It finishes an upload first, but leaves a cohort.
@@ -82,7 +84,7 @@ def run_device(
     server, stop = base_url(server, "--server"), stop or threading.Event()
     check_secure(server)
     protocol.check_name("population", population)
-    count = 0
+    count, api_key_file = 0, with_options(api_key_file, storage_options)
     with (
         contextlib.closing(
             Connection(api_key, cafile, patience, stop, on_warning, api_key_file=api_key_file)
@@ -91,7 +93,7 @@ def run_device(
             JoinedRounds(state, [population, _identify(data)], on_warning)
         ) as joined,
     ):
-        local = _LocalTraining(data, clear_secure_sums)
+        local = _LocalTraining(data, clear_secure_sums, storage_options)
         while not stop.is_set():
             try:
                 session = DeviceSession.check_in(connection, server, population)
@@ -125,10 +127,15 @@ def _identify(data: Location | Mapping[str, Location]) -> list[str]:
 class _LocalTraining:
     """Trains on a device's files. It reads them at once, so that a mistake shows early."""
 
-    def __init__(self, data: Location | Mapping[str, Location], clear_secure_sums: bool) -> None:
+    def __init__(
+        self,
+        data: Location | Mapping[str, Location],
+        clear_secure_sums: bool,
+        options: StorageOptions = None,
+    ) -> None:
         self._clear_secure_sums = clear_secure_sums
         files = data if isinstance(data, Mapping) else {EVERY_COLLECTION: data}
-        self._examples = {uri: _read_examples(file) for uri, file in files.items()}
+        self._examples = {uri: _read_examples(file, options) for uri, file in files.items()}
         # TensorFlow loads now, and not while a round waits.
         importlib.import_module("fedbeam.clients.graphs.runner")
         # A program may alternate between a few plans.
@@ -299,10 +306,10 @@ class DeviceSession:
         return {"population": self.population, "session": self.check_in_response.session_id}
 
 
-def _read_examples(file: Location) -> list[bytes]:
+def _read_examples(file: Location, options: StorageOptions) -> list[bytes]:
     shards = all_shards(os.fspath(file)) if isinstance(file, str | os.PathLike) else [file]
     try:
-        return [record for shard in shards for record in read_records(read_file(shard))]
+        return [record for shard in shards for record in read_records(read_file(shard, options))]
     except DataError as error:
         raise DataError(
             f"Cannot read examples from {file}: {error}. Give a whole TFRecord file of tf.Examples."

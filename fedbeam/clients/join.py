@@ -23,7 +23,7 @@ from fedbeam.formats import safetensors
 from fedbeam.runs import records
 from fedbeam.runs.run import run_folder
 from fedbeam.runs.uploads import check_client_name
-from fedbeam.storage import Location, StorageOptions
+from fedbeam.storage import Location, StorageOptions, with_options
 from fedbeam.text import printable
 
 _LOG = logging.getLogger(__name__)
@@ -81,6 +81,7 @@ def join(
         )
     if not (rounds is None or (isinstance(rounds, int) and rounds >= 0)):
         raise UsageError(f"rounds is {rounds!r}. Give a whole number, or None for no end.")
+    api_key_file = with_options(api_key_file, storage_options)
     name, stop = check_client_name(str(name)), stop or threading.Event()
     exchange: Exchange
     with contextlib.ExitStack() as stack:

@@ -14,6 +14,7 @@ from fedbeam.errors import CheckpointError, DataError, MissingFileError, UsageEr
 from fedbeam.formats.update import UploadReader, open_upload
 from fedbeam.runs.config import Settings
 from fedbeam.runs.run import Run
+from fedbeam.runs.uploads import clients_in
 from fedbeam.steps.tasks import load_task, plan_task
 from fedbeam.storage import Location, StorageOptions, read_file
 
@@ -127,6 +128,11 @@ def decode_file(data: bytes, name: str) -> dict[str, np.ndarray]:
         checkpoint = UploadReader(0, limit, {} if _TABLE.search(name) else None).open(data)
         return {name: checkpoint.tensor(name) for name in sorted(checkpoint.specs, key=_natural)}
     except DataError as error:
+        if clients_in(name.rpartition("/")[2]) > 1:
+            raise CheckpointError(
+                f"{name} is a cohort of secure aggregation, whose sums are masked. Give --run to "
+                "see whether the open round would take it."
+            ) from None
         raise CheckpointError(
             f"Cannot read {name}: {error}. Give an undamaged savepoint, client init or upload."
         ) from None

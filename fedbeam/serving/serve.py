@@ -24,7 +24,7 @@ from fedbeam.serving.participants import NEEDS_NAME, Participants
 from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings, check_size
 from fedbeam.serving.server import DeviceServer
 from fedbeam.steps.check import Source
-from fedbeam.storage import Location, StorageOptions
+from fedbeam.storage import Location, StorageOptions, with_options
 
 _LOG = logging.getLogger(__name__)
 _STOP_POLL_SECONDS = 0.05
@@ -96,6 +96,7 @@ def serve(
     """
     if goal is None:
         raise UsageError("serve needs a goal. Say at how many uploads a round starts, as goal=20.")
+    api_key_file = with_options(api_key_file, storage_options)
     endpoint = Endpoint(
         host, port, certfile, keyfile, public_url, api_key, allow_anyone, api_key_file
     )

@@ -46,6 +46,11 @@ def open_folder(
     return Folder(f"{protocol}://{fsspec.core.strip_protocol(url).rstrip('/')}", options)
 
 
+def with_options(location: Location | None, options: StorageOptions) -> Location | None:
+    """Returns a URL with its options. A local path stays as it is, so its links may change."""
+    return open_folder(location, options) if location and "://" in str(location) else location
+
+
 def read_file(location: Location, options: StorageOptions = None) -> bytes:
     return open_folder(location, options).read("")
 

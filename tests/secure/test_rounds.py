@@ -143,6 +143,7 @@ def test_replay_names_a_cohort_whose_keys_are_gone(run):
 def test_the_other_verbs_work_or_say_why_not(cli, run, tmp_path):
     name = run.store([1, 2, 3])
     assert cli("inspect", *cohorts(run.folder), "--run", run.folder).status == 0
+    assert "is a cohort" in cli("inspect", *cohorts(run.folder)).err
     assert "3 accepted" in cli("round", run.folder).out
 
     assert name in cli("status", run.folder, "--round", 1).out

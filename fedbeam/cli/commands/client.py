@@ -120,6 +120,7 @@ def _run_device(arguments: argparse.Namespace, log: Log, stop: threading.Event) 
         patience=arguments.patience,
         state=arguments.state or default_folder(),
         clear_secure_sums=arguments.clear_secure_sums,
+        storage_options=arguments.storage_options,
         on_submit=lambda task: log.info(f"Took part in a round of {task}"),
         on_warning=log.warning,
         stop=stop,
