@@ -74,7 +74,7 @@ def test_noise_that_is_set_in_the_state_is_accounted_for(tmp_path):
 def test_a_count_far_from_the_plans_divisor_is_a_concern(tmp_path):
     run = ADAPTIVE.train(tmp_path, 1)
     ADAPTIVE.upload(run, 2)
-    clients = sorted(path.name for path in ADAPTIVE.updates(2).iterdir())
+    clients = sorted(path.name for path in ADAPTIVE.updates(1).iterdir())
     fedbeam.run_round(run, exclude=clients[2:])
 
     [concern] = [each for each in fedbeam.status(run).concerns if "divisor" in each.text]

@@ -38,7 +38,9 @@ class Case:
 
     def upload(self, run, round):
         """Copies the round's uploads into a local run."""
-        return shutil.copytree(self.updates(round), run / "uploads" / f"{round:06d}")
+        # With noise a run's clip is not the corpus's, and only round 1's deltas are sure to fit it.
+        updates = self.updates(1 if self.name.startswith("dp_noise-") else round)
+        return shutil.copytree(updates, run / "uploads" / f"{round:06d}")
 
     def train(self, run, rounds=3, **overrides):
         self.init(run, **overrides)
