@@ -18,6 +18,6 @@ class SimulateClients(beam.PTransform):
     clients: Sequence[Client]
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[None]:
-        return (
-            begin | "Clients" >> Spread(self.clients) | "Train" >> beam.Map(self.round.run_client)
-        )
+        # Given the bound method, Beam's type inference would read the round's model into the job.
+        train = beam.Map(lambda client, round: round.run_client(client), self.round)
+        return begin | "Clients" >> Spread(self.clients) | "Train" >> train

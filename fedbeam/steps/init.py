@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fedbeam.compression import Buffer
-from fedbeam.engine.aggregators.masked import find_masked
+from fedbeam.engine.aggregators.masked import find_masked, require_cohort_fits
 from fedbeam.engine.models.noise import find_ties
 from fedbeam.engine.plans import Plan
 from fedbeam.errors import UsageError
@@ -99,6 +99,8 @@ def init_run(
         opened = read_plan(plan, phase, storage_options)
         config, files, task = _start_plan(opened, checkpoint, settings, storage_options)
     check_privacy(config, given)
+    if config.is_masked:
+        require_cohort_fits(config.settings.min_clients)
     spent = None
     if config.task.noise:
         spent = Spending(spending.total_of(Ledger(), spending.next_event(task, files), config))
