@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,8 @@ class LargestGroups:
     """Keys and then sums. Strings are text, as are the numbers that JSON lacks."""
     noise: dict[str, ColumnNoise]
     min_contributors: int | None
+    by_graph: bool = False
+    """Whether the rows are what a result graph saved. The noise is then that of its input."""
 
     @property
     def title(self) -> str:
@@ -89,6 +91,8 @@ class LargestGroups:
 
     def notes(self) -> Iterator[str]:
         """Yields sentences on what the figures leave out, and on how far they may be off."""
+        if self.by_graph:
+            yield "The plan's result graph made these figures from the released sums."
         for name, noise in self.noise.items():
             hidden = (
                 f" Groups below {noise.threshold:,.6g} are left out." if noise.threshold else ""
@@ -155,18 +159,41 @@ def largest_groups(run: Run, round: int, count: int) -> list[LargestGroups]:
     result, commit = read_result(run, round), run.commit(round)
     plan = load_plan(run, commit.config)
     assert isinstance(plan, QueryPlan)
-    if not result.tables:
-        return []
     try:
         parameters = run.read(commit.inputs[paths.INTERMEDIATE])
     except FedbeamError:  # That file is private, and expires. The savepoint leads to the same.
         parameters = plan.prepare(read_savepoint(run, round), Seed.draw()).intermediate or b""
-    return [_largest(result, table, count) for table in plan.query(parameters).tables]
+    tables = plan.query(parameters).tables
+    if plan.has_result_graph:
+        saved = _saved_tables(result, tables)
+        return [dataclasses.replace(_largest(round, *each, count), by_graph=True) for each in saved]
+    return [
+        _largest(round, t, _table_columns(result, t), [s.output.name for s in t.sums], count)
+        for t in tables
+    ]
 
 
-def _largest(result: Result, table: Table, count: int) -> LargestGroups:
-    found = _table_columns(result, table)
-    sums = [each.output.name for each in table.sums]
+def _saved_tables(
+    result: Result, tables: Sequence[Table]
+) -> Iterator[tuple[Table, dict[str, Column], list[str]]]:
+    """Yields a result graph's tensors of one length: their likely source, columns and sums."""
+    places = {spec.name: n for n, table in enumerate(tables) for spec in table.outputs}
+    keys = {each.output.name for table in tables for each in table.keys}
+    found: dict[tuple[int, int], tuple[dict[str, Column], dict[str, Column]]] = {}
+    for name, column in result.outputs.items():
+        values = columns.to_array(column)
+        output = name if name in places else name.rpartition("/")[2]
+        if values.dtype.kind in "iufO" and (values.ndim or output in places):
+            is_key = output in keys or values.dtype.hasobject or not np.isfinite(values).all()
+            labels, sums = found.setdefault((places.get(output, 0), values.size), ({}, {}))
+            (labels if is_key else sums)[name] = values.ravel()
+    for (place, _), (labels, sums) in found.items():
+        yield tables[place], labels | sums, list(sums)
+
+
+def _largest(
+    round: int, table: Table, found: dict[str, Column], sums: list[str], count: int
+) -> LargestGroups:
     size = len(next(iter(found.values())))
     rows = np.arange(min(count, size))
     if sums and size:
@@ -178,14 +205,14 @@ def _largest(result: Result, table: Table, count: int) -> LargestGroups:
     cells = [map(_plain, columns.to_array(each.take(rows)).tolist()) for each in found.values()]
     noises = table.calibration.sums if table.calibration else ()
     return LargestGroups(
-        round=result.round,
+        round=round,
         groups=size,
         keys=[name for name in found if name not in sums],
         sums=sums,
         rows=list(map(list, zip(*cells, strict=True))),
         noise={
-            name: ColumnNoise(each.mechanism, each.stddev, each.threshold)
-            for name, each in zip(sums, noises, strict=False)
+            field.output.name: ColumnNoise(each.mechanism, each.stddev, each.threshold)
+            for field, each in zip(table.sums, noises, strict=False)
         },
         min_contributors=table.minimum or None,
     )

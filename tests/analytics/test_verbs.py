@@ -181,7 +181,7 @@ def test_serve_hands_out_the_plan_and_takes_reports(tmp_path):
     assert rows(run) == [(b"a", 3)]
 
 
-def test_a_result_graph_reads_the_table_and_the_parameters_outlive_it(tmp_path):
+def test_a_result_graph_reads_the_table_and_the_parameters_outlive_it(tmp_path, cli):
     from tests.support.plans import v2_plan
 
     plan, initial = compile_query(COUNTS | {"min_contributors": 2})
@@ -196,6 +196,11 @@ def test_a_result_graph_reads_the_table_and_the_parameters_outlive_it(tmp_path):
         assert fedbeam.run_round(tmp_path).metrics == {"server/count": [6, round + 1]}
 
     assert fedbeam.load_result(tmp_path)["metrics/count"].tolist() == [6, 3]
+    (table,) = json.loads(cli("status", tmp_path, "--json").out)["results"]
+    assert (table["sums"], table["rows"]) == (["metrics/count"], [[6], [3]])
+    fedbeam.report(tmp_path, tmp_path / "report.html")
+    for shown in (cli("status", tmp_path).out, (tmp_path / "report.html").read_text()):
+        assert "2 groups in round 2" in shown and "result graph made these figures" in shown
 
 
 def test_the_example_finds_the_commonest_words_with_no_tensorflow(tmp_path):
