@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.checkpoints import Tensors
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators.masked import require_cohort_fits
 from fedbeam.engine.plans import Plan, open_plan
@@ -25,7 +26,7 @@ from fedbeam.runs.config import RoundConfig, Settings
 from fedbeam.runs.records import Change, Files, StoredFile
 from fedbeam.runs.run import Run
 from fedbeam.steps import edit_state, settings, spending
-from fedbeam.steps.check import Source, read_plan
+from fedbeam.steps.check import Source, find_checkpoint, read_plan, read_source
 from fedbeam.steps.init import check_runnable, plan_config
 from fedbeam.steps.tasks import (
     load_model,
@@ -80,6 +81,7 @@ def configure(
     run: Location,
     *,
     plan: Source | None = None,
+    checkpoint: Source | None = None,
     set: Mapping[str, Any] | None = None,
     yes: bool = False,
     storage_options: StorageOptions = None,
@@ -90,6 +92,8 @@ def configure(
     Args:
         run: The run's path or URL.
         plan: A plan to go on with, from the state that the run has.
+        checkpoint: With an analytics plan, the file that holds its epsilon, bounds and other
+            parameters, which replace the run's. By default it is the initial.ckpt beside the plan.
         set: New values for tensors of a plan's state, by name.
         yes: Allows a change that ends the run's privacy guarantee.
         storage_options: Arguments for the fsspec file system.
@@ -107,11 +111,21 @@ def configure(
         raise UsageError(f"A run has no setting {name} to change. The nearest is {nearest}.")
     opened, values = Run.open(run, storage_options), _plain_values(set or {})
     given = {name: value for name, value in given.items() if value is not None}
-    change = None
+    if (values or plan is not None) and opened.config().settings.model:
+        raise UsageError(
+            f"{opened} trains a model, so --plan and --set do not go with it. Change its "
+            "settings by their own flags, such as --learning-rate."
+        )
+    new_plan = None if plan is None else read_plan(plan, given.get("phase"), storage_options)
+    parameters = _read_parameters(opened, new_plan, plan, checkpoint, storage_options)
+    change, asked = None, values
     while given or values or plan is not None:
         round = commits.open_round(opened)
         config = settle(opened, round)
-        draft = _draft_request(opened, round, config, given, plan, values, storage_options)
+        if parameters:
+            savepoint = opened.read(opened.inputs(round, config).files[paths.SAVEPOINT])
+            values = edit_state.differing_values(parameters, savepoint) | asked
+        draft = _draft_request(opened, round, config, given, new_plan, values)
         if draft.config.is_masked:  # Or else the change would stop the run's server.
             require_cohort_fits(draft.config.settings.min_clients)
         draft, total = _account(opened, round, config, draft, given, yes)
@@ -167,14 +181,41 @@ def _make_again(run: Run, round: int, missed: Change) -> Change:
     return _store(run, round, before, draft, values, [], None)
 
 
+def _read_parameters(
+    run: Run,
+    plan: Plan | None,
+    source: Source | None,
+    given: Source | None,
+    options: StorageOptions,
+) -> Tensors:
+    """Returns the numbers of a new query, which are in its checkpoint and not in its plan."""
+    if plan and plan.is_analytics != run.config().task.analytics:
+        raise UsageError(
+            f"{plan.name} cannot go on from {run}, as only one of the two is for analytics. "
+            "Start a new run."
+        )
+    if not (plan and plan.is_analytics):
+        if given is not None:
+            raise UsageError("--checkpoint goes only with the --plan of a query. Use --set.")
+        return {}
+    if not plan.state or (given is None and plan.roles["prepare"][0].nodes):
+        return {}  # A prepare graph has a state of its own, which goes on.
+    assert source is not None
+    if (found := find_checkpoint(source, given, options)) is None:
+        raise UsageError(
+            f"{plan.name} does not hold the query's numbers, such as epsilon and the bounds. "
+            "Give the initial.ckpt that was compiled with it, as --checkpoint."
+        )
+    return edit_state.read_state(plan, *read_source(found, "checkpoint", options))
+
+
 def _draft_request(
     run: Run,
     round: int,
     config: RoundConfig,
     given: Mapping[str, Any],
-    source: Source | None,
+    plan: Plan | None,
     values: Mapping[str, Any],
-    options: StorageOptions,
 ) -> _Draft:
     is_model, spent = bool(config.settings.model), spending.read_ledger(run, run.commit(round - 1))
     if "learning_rate" in given and not is_model:
@@ -184,18 +225,12 @@ def _draft_request(
         )
     new = settings.make_settings(_merge(config, given), is_model, spent)
     if new.model:
-        if values or source is not None:
-            raise UsageError(
-                f"{run} trains a model, so --plan and --set do not go with it. Change its "
-                "settings by their own flags, such as --learning-rate."
-            )
         settings.check_names(load_model(run), new.model)
         return _draft(run, round, config, new, None, {})
-    plan = load_plan(run, config)
-    if source is not None:
-        plan = read_plan(source, given.get("phase"), options)
-    elif "phase" in given:
-        plan = open_plan(plan.data, given["phase"], plan.name)
+    if plan is None:
+        plan = load_plan(run, config)
+        if "phase" in given:
+            plan = open_plan(plan.data, given["phase"], plan.name)
     return _draft(run, round, config, new, plan, values)
 
 

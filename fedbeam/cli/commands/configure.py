@@ -28,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _, for_plans = settings.add_settings(parser, is_new=False)
     for_plans.add_argument("--plan", metavar="P", help="a plan to go on with, from the run's state")
     for_plans.add_argument(
+        "--checkpoint",
+        metavar="C",
+        help="a new query's epsilon and bounds (default: the initial.ckpt beside the plan)",
+    )
+    for_plans.add_argument(
         "--set",
         nargs="+",
         action="extend",

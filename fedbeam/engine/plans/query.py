@@ -46,7 +46,12 @@ class QueryPlan(V2Plan):
         names = self.form.parameters
         with refusals(self.name):
             parameters = _pick(intermediate, names)
+        try:
             return read_query(self._phase.aggregations, parameters)
+        except PlanError as error:
+            raise PlanError(
+                f"{self.name} cannot run: {error}. Correct that in its checkpoint or with --set."
+            ) from None
 
     @property
     def has_result_graph(self) -> bool:
