@@ -109,10 +109,15 @@ def _cast(array: pa.Array, name: str, dtype: np.dtype) -> Column:
         raise DataError(f"the column {name} has missing values")
     if dtype == STRING:
         return array.cast(pa.large_binary())
-    try:
-        return array.cast(pa.from_numpy_dtype(dtype), safe=dtype.kind != "f").to_numpy()
-    except pa.ArrowInvalid:
-        raise DataError(f"the column {name} holds a number that is no {dtype}") from None
+    if pa.types.is_decimal(array.type) and dtype.kind == "f":
+        # Arrow's direct cast often misses the nearest float, which the same digits give in CSV.
+        array = array.cast(pa.string()).cast(pa.float64())
+    with contextlib.suppress(pa.ArrowInvalid):
+        numbers = array.cast(pa.from_numpy_dtype(dtype), safe=dtype.kind != "f").to_numpy()
+        # Even a safe cast to float32 makes a number that is too large infinite.
+        if array.type != pa.float64() or (np.isinf(numbers) == np.isinf(array.to_numpy())).all():
+            return numbers
+    raise DataError(f"the column {name} holds a number that is no {dtype}")
 
 
 def _page_sizes(data: bytes, places: list[int]) -> Iterator[int]:

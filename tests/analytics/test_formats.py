@@ -1,5 +1,6 @@
 """FCv1, CSV and Parquet: what is read, and why the rest is not."""
 
+import decimal
 import gzip
 
 import numpy as np
@@ -163,6 +164,21 @@ def test_a_small_parquet_file_cannot_expand_past_the_limit(dictionary):
 
     with pytest.raises(DataError, match="expand past 1,048,576 bytes"):
         read(data, limit=1 << 20)
+
+
+def test_parquet_decimals_become_the_floats_that_their_digits_give_in_csv():
+    digits = [f"{n / 100:.2f}" for n in range(-500, 5000, 7)]
+    table = {"word": digits, "count": [1] * len(digits), "seconds": [*map(decimal.Decimal, digits)]}
+
+    assert read(as_parquet(table))["seconds"] == list(map(float, digits))
+
+
+def test_a_parquet_number_too_large_for_float32_does_not_become_infinity():
+    reader = UploadReader(0, 1 << 20, {"key": TensorSpec("key", np.dtype("f4"), (None,))})
+
+    assert reader.open(as_parquet({"key": [np.inf, 2]})).tensor("key").tolist() == [np.inf, 2]
+    with pytest.raises(DataError, match="key holds a number that is no float32"):
+        reader.open(as_parquet({"key": [1e300]}))
 
 
 @pytest.mark.slow
