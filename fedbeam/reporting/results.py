@@ -143,6 +143,11 @@ def read_result(run: Run, round: int | None) -> Result:
     names = [name for name in plan.form.outputs if name in saved.specs]
     if plan.has_result_graph:
         names += [name for name in saved.specs if name not in (*names, *plan.form.parameters)]
+    elif len(names) < len(plan.form.outputs):
+        raise RunError(
+            f"Round {number} of {run} is only the state that it was forked with. "
+            "Read that round's result in the run that it was forked from."
+        )
     outputs = {}
     for name in names:
         spec = saved.specs[name]

@@ -61,6 +61,18 @@ def test_a_query_without_its_own_checkpoint_is_refused(tmp_path):
     assert not fedbeam.configure(run).changes
 
 
+def test_a_fork_at_a_new_query_says_where_the_old_result_is(tmp_path, cli):
+    run, fork = start(tmp_path / "run"), tmp_path / "fork"
+    upload(run, [words(a=1)])
+    fedbeam.run_round(run)
+    fedbeam.configure(run, plan=compiled(tmp_path / "new", COUNTS | {"keys": {"land": "string"}}))
+    upload(run, [b"land,count\nde,1\n"], 2)
+    fedbeam.run_round(run)
+    assert cli("fork", run, fork, "--round", 2).status == 0
+
+    assert "forked from" in cli("export", fork, "--out", tmp_path / "out.csv").err
+
+
 def test_a_wrong_number_is_not_blamed_on_the_plans_builder(tmp_path, cli):
     run = start(tmp_path, private())
 
