@@ -78,6 +78,11 @@ def evaluate(
             f"Cannot name an evaluation {name!r}. Use up to 80 of A-Z, a-z, 0-9, ., _ and -."
         )
     opened = Run.open(run, storage_options)
+    if opened.config().task.analytics:
+        raise UsageError(
+            f"{opened} runs analytics, and has no model to evaluate. "
+            "See its result with `fedbeam status` or `fedbeam export`."
+        )
     if not (numbers := select_savepoints(opened, rounds)):
         return []
     if function is not None and all(each is None for each in (plan, data, checkpoint, clients)):

@@ -311,6 +311,11 @@ def _read_examples(file: Location, options: StorageOptions) -> list[bytes]:
     try:
         return [record for shard in shards for record in read_records(read_file(shard, options))]
     except DataError as error:
+        if str(file).lower().removesuffix(".gz").endswith((".csv", ".parquet")):
+            raise DataError(
+                f"{file} is a table, and this device trains on TFRecord files and runs no query. "
+                "For analytics, put the file in the round's folder under uploads/."
+            ) from None
         raise DataError(
             f"Cannot read examples from {file}: {error}. Give a whole TFRecord file of tf.Examples."
         ) from None

@@ -1,11 +1,16 @@
 """Makes a client's upload from its examples, for the device and for simulated clients alike."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
+from fedbeam.errors import UsageError
 from fedbeam.protos import ClientOnlyPlan
+from fedbeam.runs.run import NO_QUERY_CLIENT
 
 EVERY_COLLECTION = ""
 """Stands for each collection URI that has no examples of its own."""
@@ -20,6 +25,9 @@ class PlanTrainer:
     """
 
     def __init__(self, client_plan: bytes, phase: str) -> None:
+        with contextlib.suppress(DecodeError):  # The runner says what is wrong with those.
+            if ClientOnlyPlan.FromString(client_plan).phase.HasField("example_query_spec"):
+                raise UsageError(NO_QUERY_CLIENT)
         from fedbeam.clients.graphs.runner import ClientRunner  # Loads TensorFlow.
 
         self._runner = ClientRunner(client_plan)

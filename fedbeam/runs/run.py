@@ -22,6 +22,11 @@ from fedbeam.runs.records import (
 )
 from fedbeam.storage import Folder, Location, StorageOptions, open_folder
 
+NO_QUERY_CLIENT = (
+    "The plan is for analytics, and fedbeam has no client that runs a query. Put each client's "
+    "rows in the round's folder under uploads/, as CSV or Parquet, and run `fedbeam round`."
+)
+
 
 def run_folder(location: Location, options: StorageOptions = None) -> Folder:
     folder = open_folder(location, options, private=paths.PRIVATE)
@@ -121,6 +126,8 @@ class Run:
     def client_config(self) -> ClientConfig:
         """Returns what a model run's clients need beside the model's file."""
         if self.info.model is None:
+            if self.config().task.analytics:
+                raise UsageError(NO_QUERY_CLIENT)
             raise UsageError(
                 f"{self} runs a plan, whose own graph does the training. Give its clients' "
                 "examples with --data, or start a run with `fedbeam init --model`."

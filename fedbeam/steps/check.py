@@ -91,6 +91,8 @@ def read_source(source: Source, kind: str, storage_options: StorageOptions) -> t
     except StorageError as error:
         if kind == "checkpoint" and (found := _in_place_of_a_file(source, storage_options)):
             raise _not_a_savepoint(name, found) from None
+        if kind == "plan" and _holds_a_plan(source, storage_options):
+            raise MissingFileError(f"{name} is a folder. Give the plan.pb in it.") from None
         if isinstance(error, MissingFileError):
             raise MissingFileError(f"{name} does not exist. Check the path.") from None
         raise
@@ -99,6 +101,12 @@ def read_source(source: Source, kind: str, storage_options: StorageOptions) -> t
             if re.search(pattern, str(source), re.IGNORECASE):
                 raise _not_a_savepoint(name, found)
     return content, name
+
+
+def _holds_a_plan(source: Location, options: StorageOptions) -> bool:
+    with contextlib.suppress(StorageError):
+        return open_folder(source, options).exists("plan.pb")
+    return False
 
 
 def _in_place_of_a_file(source: Location, options: StorageOptions) -> str | None:

@@ -10,12 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import fedbeam
+from fedbeam.clients.device import run_device
 from fedbeam.compiler import compile_query
-from fedbeam.errors import NotReadyError
+from fedbeam.errors import FedbeamError, NotReadyError, UsageError
 from fedbeam.formats import fcv1
 from fedbeam.protos import ClientOnlyPlan
 from tests.serving.servers import serving
-from tests.serving.wire import Device, request, text
+from tests.serving.wire import POPULATION, Device, request, text
 from tests.support import cloud
 from tests.support.analytics import (
     COUNTS,
@@ -181,11 +182,43 @@ def test_serve_hands_out_the_plan_and_takes_reports(tmp_path):
     assert rows(run) == [(b"a", 3)]
 
 
+def test_verbs_that_train_or_evaluate_say_in_one_line_why_they_cannot(noisy, cli):
+    uploads = noisy / "uploads" / "000001"
+
+    evaluate = cli("evaluate", noisy, "--plan", noisy / "plan.pb", "--data", uploads).err
+    simulate = cli("simulate", noisy, "--data", uploads, "--rounds", 1, "--clients", 2).err
+
+    assert "no model to evaluate" in evaluate and "no client that runs a query" in simulate
+    assert evaluate.count("\n") == simulate.count("\n") == 1
+    with pytest.raises(UsageError, match="no client that runs a query"):
+        fedbeam.join(noisy, print, "a")
+
+
+def test_a_device_says_that_it_runs_no_query(tmp_path):
+    (tmp_path / "rows.csv").write_bytes(as_csv(words(a=1)))
+    (tmp_path / "none.tfrecord").write_bytes(b"")
+
+    with serving(start(tmp_path / "run"), goal=2) as server:
+        for file in ("rows.csv", "none.tfrecord"):
+            with pytest.raises(FedbeamError, match=r"runs (a|no) query"):
+                run_device(server.url, POPULATION, tmp_path / file, 1)
+        with pytest.raises(FedbeamError, match="plan"):
+            fedbeam.join(server.url, print, "a", patience=1)
+
+
+def test_the_folder_of_a_compiled_query_is_named_as_no_plan(tmp_path, cli):
+    compile_query(COUNTS, tmp_path)
+
+    assert "is a folder. Give the plan.pb in it" in cli("check", tmp_path).err
+
+
 def test_a_result_graph_reads_the_table_and_the_parameters_outlive_it(tmp_path, cli):
     from tests.support.plans import v2_plan
 
     plan, initial = compile_query(COUNTS | {"min_contributors": 2})
-    graphed = v2_plan("federated_sum", {"count": np.zeros(1, "i8")})
+    graphed = v2_plan(
+        "federated_sum", {"count": np.zeros(1, "i8"), "word": np.array([b""], object)}
+    )
     phase = graphed.phase[0].server_phase_v2
     phase.ClearField("aggregations")
     phase.aggregations.extend(plan.phase[0].server_phase_v2.aggregations)
@@ -193,11 +226,11 @@ def test_a_result_graph_reads_the_table_and_the_parameters_outlive_it(tmp_path, 
 
     for round in (1, 2):
         upload(tmp_path, [words(b=round, a=1, lone=9), words(a=5, b=1)], round)
-        assert fedbeam.run_round(tmp_path).metrics == {"server/count": [6, round + 1]}
+        assert fedbeam.run_round(tmp_path).metrics["server/count"] == [6, round + 1]
 
     assert fedbeam.load_result(tmp_path)["metrics/count"].tolist() == [6, 3]
     (table,) = json.loads(cli("status", tmp_path, "--json").out)["results"]
-    assert (table["sums"], table["rows"]) == (["metrics/count"], [[6], [3]])
+    assert (table["sums"], table["rows"]) == (["metrics/count"], [["a", 6], ["b", 3]])
     fedbeam.report(tmp_path, tmp_path / "report.html")
     for shown in (cli("status", tmp_path).out, (tmp_path / "report.html").read_text()):
         assert "2 groups in round 2" in shown and "result graph made these figures" in shown

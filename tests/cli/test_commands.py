@@ -74,7 +74,7 @@ def test_a_terminal_shows_a_progress_bar(tmp_path):
     [
         (["--plan", "absent.pb", "--checkpoint", INITIAL], "absent.pb does not exist"),
         (["--plan", PLAN, "--checkpoint", "absent.ckpt"], "absent.ckpt does not exist"),
-        (["--plan", CASE.folder, "--checkpoint", INITIAL], "Is a directory"),
+        (["--plan", CASE.folder, "--checkpoint", INITIAL], "Give the plan.pb in it"),
         (["--plan", INITIAL, "--checkpoint", INITIAL], "no Federated Compute plan"),
         (["--plan", CASE.folder / "case.json"], "no Federated Compute plan"),
         (["--plan", os.devnull], "0 phases"),
