@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import signal
+import threading
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -27,11 +29,28 @@ WITHOUT_GRAPPLER = tf.compat.v1.ConfigProto(
 
 
 @contextlib.contextmanager
+def _children_heed_sigint() -> Iterator[None]:
+    """TFF stops its worker by SIGINT, and waits for ever if the worker inherited ignoring it.
+
+    That is so in a shell's background job. A handler that does nothing is not inherited.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as restore:
+        if is_main and signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+            signal.signal(signal.SIGINT, lambda *_: None)
+            restore.callback(signal.signal, signal.SIGINT, signal.SIG_IGN)
+        yield
+
+
+@contextlib.contextmanager
 def temporary_runtime() -> Iterator[None]:
     """Lets the block call computations, then ends the worker process that TFF starts for them."""
     stack = tff.framework.get_context_stack()
     try:
-        with stack.install(tff.backends.native.create_sync_local_cpp_execution_context()):
+        with (
+            _children_heed_sigint(),
+            stack.install(tff.backends.native.create_sync_local_cpp_execution_context()),
+        ):
             yield
     finally:
         gc.collect()  # TFF stops its worker in a finalizer, and offers no other way.

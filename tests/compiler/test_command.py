@@ -73,7 +73,8 @@ def test_code_that_exits_is_no_success(cli, source, code):
 def test_it_is_quiet_and_leaves_no_worker_behind(source, tmp_path):
     # Calling initialize starts TFF's worker.
     source("task.py", "start, step = no_broadcast()\ntask = step, start()")
-    command = [FEDBEAM, "compile", "task.py:task", "--out", "out"]
+    as_a_background_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    command = [*as_a_background_job, FEDBEAM, "compile", "task.py:task", "--out", "out"]
     environment = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
 
     with open(tmp_path / "errors", "w") as errors:
