@@ -46,6 +46,7 @@ def try_commit(run: Run, commit: Commit, outputs: Outputs) -> Commit:
         _publish(run, commit, outputs)
         return commit
     run.folder.delete(staging_folder(commit))
+    run.folder.delete(f"{workspace}/partials")
     return finish_publishing(run, commit.round)
 
 

@@ -21,9 +21,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 @pytest.mark.parametrize(
     "name",
     [
-        "own-plan",
-        "replay",
-        pytest.param("analytics", marks=pytest.mark.slow),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("own-plan", "replay", "analytics")),
         *(pytest.param(n, marks=TFF_AND_SLOW) for n in ("tff", "monitoring")),
     ],
 )

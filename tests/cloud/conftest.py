@@ -46,7 +46,7 @@ def seaweedfs():
         yield store
 
 
-@pytest.fixture(params=["gcs", "s3", "minio", "seaweedfs"])
+@pytest.fixture(params=["gcs", "s3", "minio", pytest.param("seaweedfs", marks=pytest.mark.slow)])
 def any_store(request):
     return request.getfixturevalue(request.param)
 

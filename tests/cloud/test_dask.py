@@ -108,6 +108,7 @@ def test_only_loopback_counts_as_this_machine(address, local):
     assert is_on_this_machine(parse_options([f"--dask_client_address={address}"])) == local
 
 
+@pytest.mark.slow
 def test_our_own_cluster_leaves_the_environment_as_it_was(tmp_path, monkeypatch):
     for name in ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "PYTHONHASHSEED"):
         monkeypatch.delenv(name, raising=False)

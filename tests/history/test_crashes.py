@@ -51,7 +51,7 @@ def upload(folder, round):
     ("when", "lasting"),
     [
         pytest.param("before", False, marks=pytest.mark.slow),
-        ("after", False),
+        pytest.param("after", False, marks=pytest.mark.slow),
         ("after", True),
     ],
 )
@@ -84,6 +84,7 @@ def test_a_fault_at_any_storage_call_changes_no_byte(when, lasting, tmp_path):
     assert fedbeam.replay(broken).ok
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_point_of_init_leaves_a_run_or_room_for_one(tmp_path):
     MOMENTUM.init(whole := open_folder(tmp_path))
     upload(whole, 1)
@@ -204,6 +205,7 @@ KILLER = """if True:
 """
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_byte(tmp_path):
     case = Case("fedavg_momentum-v1")
     whole, broken = case.train(tmp_path / "whole", 11), case.init(tmp_path / "broken")
@@ -231,9 +233,10 @@ def test_racing_drivers_publish_one_commit(options, races, tmp_path, monkeypatch
     case.init(tmp_path, shard_size=3)
     ready, create = threading.Barrier(4), LocalFolder.create
 
-    def create_together(folder, *arguments, **keywords):
-        ready.wait(120)
-        return create(folder, *arguments, **keywords)
+    def create_together(folder, path, *arguments, **keywords):
+        if not folder.exists(path):  # A repeated bundle comes alone.
+            ready.wait(120)
+        return create(folder, path, *arguments, **keywords)
 
     monkeypatch.setattr(LocalFolder, "create", create_together)
     for round in range(1, races + 1):
@@ -258,4 +261,5 @@ def test_racing_drivers_publish_one_commit(options, races, tmp_path, monkeypatch
         assert (weights == sent).all()
         attempts = snapshot(tmp_path / "private" / "attempts" / f"{round:06d}")
         assert {path.split("/")[0] for path in attempts} == {commit["attempt"]}
+        assert not [path for path in attempts if "/partials/" in path]
     assert fedbeam.replay(tmp_path).ok

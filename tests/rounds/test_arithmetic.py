@@ -53,6 +53,7 @@ def test_the_savepoint_ignores_workers_and_listing_order(kind, tmp_path, monkeyp
     assert len(savepoints) == 1
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_savepoint(tmp_path):
     case = Case("fedavg_momentum-v1")
     first, second = (

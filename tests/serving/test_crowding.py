@@ -72,6 +72,7 @@ def crowd(url, habits, tls=None):
 
 
 @pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.slow
 def test_more_connections_than_open_files_stop_no_round(run, tmp_path, many_files, secure):
     authority, certfile, keyfile = certificates(tmp_path)
     flags = ["--certfile", certfile, "--keyfile", keyfile] if secure else []
@@ -136,6 +137,7 @@ def test_a_connection_that_sends_no_request_is_closed(run):
         assert connection.recv(1) == b""
 
 
+@pytest.mark.slow
 def test_uploads_that_are_never_submitted_stop_no_round(run):
     with serve_command(run, "--goal=1", "--rounds=1") as (process, url):
         for _ in range(2100):

@@ -95,4 +95,4 @@ def test_a_device_that_is_given_any_of_the_shards_reads_them_all(tmp_path):
 
     [file] = client_command._files([str(shards[1]), str(shards[2])]).values()
 
-    assert device._read_examples(file) == [b"0", b"1", b"2"]
+    assert device._read_examples(file, None) == [b"0", b"1", b"2"]
