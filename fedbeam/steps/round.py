@@ -187,6 +187,7 @@ def commit(attempt: Attempt, partials: Sequence[Partial]) -> Commit:
             attempt.note_failure(error)
             raise
         winner = commits.finish_publishing(run, attempt.round)
+        attempt.workspace.delete("partials")
     if winner.attempt != attempt.id:
         attempt.discard()
     if winner.spent and winner.spent.participations:

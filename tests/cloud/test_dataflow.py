@@ -69,6 +69,7 @@ def test_a_secret_is_never_staged_in_the_run(folder, gcs, cli):
     assert "would write a secret" in done.err
 
 
+@pytest.mark.slow
 def test_a_done_job_is_reported_like_a_local_one(round_on_dataflow, dataflow, folder, expected):
     dataflow.work = lambda: run_staged(dataflow.staging)
 

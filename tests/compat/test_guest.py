@@ -35,6 +35,7 @@ def test_calls_leave_the_process_as_it_was(tmp_path):
     assert (first >= 7 + 5, second) == (True, 0)
 
 
+@pytest.mark.slow
 def test_python_and_the_command_line_replay_each_other(tmp_path):
     def apply(state, total):
         return tf.nn.softmax(total @ total * 0.01) * tf.reduce_sum(total) + state * 1e-30 * 1e-10

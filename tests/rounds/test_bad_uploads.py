@@ -187,6 +187,7 @@ def test_excluding_takes_a_name_or_a_path_and_refuses_a_typo(tmp_path):
     assert run.round(exclude=["a", "x/b.ckpt", "\u00e9"]).metrics == {"server/sum": 1000}
 
 
+@pytest.mark.slow
 def test_huge_files_are_stopped_under_a_memory_cap(tmp_path):
     run = sum_run(tmp_path).upload(
         {"a": 1, "bomb": gzip.compress(bytes(1 << 24)) * 300, "big": b""}
