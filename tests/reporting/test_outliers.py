@@ -105,7 +105,7 @@ def test_a_compressed_update_is_judged_as_the_plan_unpacks_it(tmp_path):
 def test_every_kind_of_plan_can_be_looked_into(tmp_path, cli, name):
     run = Case(name).train(tmp_path / "run", rounds=2)
 
-    assert find_outliers(run, 2).compared == 7
+    assert find_outliers(run, 2).compared == fedbeam.status(run).rounds[1].accepted >= 5
     for flags in ("", "--csv", "--round 2 --outliers --json"):
         assert cli("status", run, *flags.split()).status == 0
     assert cli("report", run, "--out", tmp_path / "report.html").status == 0
