@@ -27,6 +27,7 @@ SUITES = {
     "model_rounds": ("models", MODELS),
     "model_updates": ("models", CURRENT, PEERS),
     "robust_rounds": ("models", MODELS),
+    "robust_memory": ("models", CURRENT),
     "privacy": ("privacy", CURRENT),
     "cold_start": ("models", CURRENT),
     "model_simulation": ("models", MODELS),

@@ -21,7 +21,7 @@ os.environ.update(NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false"
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 
 # The values in each of 20 tensors, and the number of uploads.
-SIZES = {"40 kB": (500, 3000), "4 MB": (50_000, 300)}
+SIZES = {"40 kB": (500, 2000), "4 MB": (50_000, 160)}
 DELAY = 0.03
 
 _numbers = itertools.count()

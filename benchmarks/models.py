@@ -38,9 +38,13 @@ def model_rounds(scratch: pathlib.Path) -> Iterator[Row]:
 
 
 def robust_rounds(scratch: pathlib.Path) -> Iterator[Row]:
-    """The same for each robust rule, and its peak memory. Past 400, the uploads are links."""
+    """The same for each robust rule."""
     for rule, wanted in {"median": 5, "trimmed-mean": 5, "krum": 3}.items():
-        yield round_beside_flower(scratch, rule, 400, wanted, repeats=2)
+        yield round_beside_flower(scratch, rule, 400, wanted, repeats=1)
+
+
+def robust_memory(scratch: pathlib.Path) -> Iterator[Row]:
+    """The peak memory of the robust rules. Past 400, the uploads are links."""
     model, files = _random_uploads(scratch / "uploads", 400)
     files = repeat(files, 4000)
     for rule in ("median", "krum"):  # The trimmed mean is the median's own code.

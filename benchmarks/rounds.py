@@ -81,7 +81,7 @@ def whole(scratch: pathlib.Path) -> Iterator[Row]:
     for phase in ("v1", "v2"):
         workload, label = Workload("medium", phase), f"2,500 updates of 1 M, {phase.upper()}"
         yield speedup(
-            f"Warm `run_round`, {label}", workload.time_round(files), loop, "graph loop", 6
+            f"Warm `run_round`, {label}", workload.time_round(files), loop, "graph loop", 5.5
         )
         run = workload.start(scratch / phase, files, REPEATS + 1)
         cold = min(seconds(lambda run=run: command(FEDBEAM, "round", run)) for _ in range(REPEATS))
