@@ -19,8 +19,8 @@ if_fits = $(if $(TFF_FITS),$(MAKE) --no-print-directory $(1),echo "Skipped $(1).
 if_tff = $(call if_fits,$(1),$(NO_TFF))
 
 PYTEST := pytest --numprocesses 2 --dist loadfile --quiet
-QUICK := tests/checkpoints tests/rounds/test_corpus.py tests/rounds/test_bad_uploads.py \
-	$(patsubst %,tests/history/test_%.py,expire fork replay retries)
+QUICK := tests/checkpoints tests/rounds/test_corpus.py \
+	$(patsubst %,tests/history/test_%.py,fork replay retries)
 
 .PHONY: setup setup-tff setup-models stores demo digits-plan test test-current test-tff \
 	test-quick test-slow test-slow-tff test-frameworks lint bench fuzz protos lock
