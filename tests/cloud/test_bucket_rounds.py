@@ -16,6 +16,7 @@ from tests.support.commands import fedbeam_command
 from tests.support.corpus import Case
 
 
+@pytest.mark.slow
 def test_every_command_works_in_a_bucket_and_keeps_secrets(any_store, name, expected, cli):
     folder = any_store.folder(name)
     said = []

@@ -24,6 +24,7 @@ def flags(cluster):
     return ["--runner=DaskRunner", f"--dask_client_address={cluster.scheduler_address}"]
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_savepoint_and_replays_it(cluster, flags, s3, name, expected, cli):
     folder = start(s3.folder(name))  # The workers can reach it only with the storage options.
 

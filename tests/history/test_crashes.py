@@ -129,6 +129,7 @@ WRITING_COMMANDS = {
 @pytest.mark.parametrize(
     "name", ["fork", "expire", "export", pytest.param("redo", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_command_killed_at_any_storage_call_is_finished_by_itself(name, tmp_path):
     command, parent = WRITING_COMMANDS[name], open_folder(tmp_path)
     two_rounds(parent)

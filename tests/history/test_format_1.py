@@ -72,6 +72,7 @@ def test_it_opens_and_replays_bit_for_bit_with_no_write(run, expected, tmp_path,
 
 
 @each_run
+@pytest.mark.slow
 def test_it_goes_on_and_then_expires(name, run, expected, cli):
     last = expected["last_round"]
     Case(expected["case"]).upload(run, last + 1)
@@ -101,6 +102,7 @@ def test_it_expires_and_then_goes_on(run, expected):
 
 
 @each_run
+@pytest.mark.slow
 def test_a_fork_of_it_goes_on(run, expected, tmp_path, cli):
     last, fork, before = expected["last_round"], tmp_path / "fork", snapshot(run)
 

@@ -88,6 +88,7 @@ def test_both_paths_give_the_same_bits(start, tmp_path):
 
 
 @pytest.mark.parametrize("name", [n for n in NAMES if n.endswith("v1") and "dp_noise-" not in n])
+@pytest.mark.slow
 def test_corpus_plans_give_the_same_bits_on_the_graph_path(name, tmp_path, monkeypatch):
     case = Case(name)
     fast = case.train(tmp_path / "fast", 2, shard_size=3)

@@ -60,6 +60,7 @@ def test_three_rounds_give_the_expected_files(name, phase, shard_size, tmp_path)
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_every_case_replays_after_a_move_with_other_workers(name, tmp_path):
     run = Case(name).train(tmp_path / "run", shard_size=2).rename(tmp_path / "moved")
 

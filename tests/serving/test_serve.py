@@ -21,6 +21,7 @@ def run(tmp_path):
     return sum_run(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_submitted_upload_survives_a_kill(run, tmp_path):
     with serve_command(run, "--goal", "2") as (_, url):
         Device(url).ready(run.encode(100))

@@ -38,6 +38,7 @@ def seeds(run, round):
     return {path.stem: safetensors.decode(path.read_bytes()).metadata["seed"] for path in uploads}
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_clients_and_their_seeds(tmp_path):
     def drawn(name, seed, workers=1):
         model, run = {"w": np.zeros(1)}, tmp_path / name
