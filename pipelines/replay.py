@@ -123,7 +123,7 @@ def _recompute(
         aggregate = Aggregate(whole_rounds=True) if many else Aggregate(passes=passes)
         job = shards | aggregate | "Compare" >> beam.Map(replayer.compare)
         with reporting(progress, replayer.count_finished, len(numbers)):
-            workers = fold_workers(run, sum(shard_counts.values()), passes)
+            workers = fold_workers(run, run.config(), sum(shard_counts.values()), passes)
             launcher.run(
                 job,
                 name=f"replay-{numbers[0]}-{numbers[-1]}",

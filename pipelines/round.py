@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from fedbeam.errors import (
@@ -157,13 +158,16 @@ def _begin(
                 require_budget(run, round)
             folder = run.uploads(round) if updates is None else run.open_beside(updates)
             listing = list_uploads(folder)
+            requests: list[Callable] = [run.config, functools.partial(run.inputs, round, config)]
             if updates is not None:
-                lineage.require_uncounted(run, round, folder, listing)
+                check = functools.partial(lineage.require_uncounted, run, round, folder, listing)
+                requests.append(check)
+            newest, inputs, *_ = run.folder.together(*requests)
             if goal is not None or deadline is not None:
                 require_due(run, round, listing, exclude, goal, deadline)
-            if run.config() == config:  # Or else some uploads may be for the newer one.
+            if newest == config:  # Or else some uploads may be for the newer one.
                 source = run.source_name(folder)
-                return Attempt.begin(run, round, source, listing, exclude, config=config)
+                return Attempt.begin(run, round, source, listing, exclude, (), inputs, config)
     except FedbeamError:
         if not run.is_committed(round):  # Or else a rival was faster, and expired its uploads.
             raise
@@ -176,11 +180,12 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
     shown = progress and reporting(progress, attempt.count_folded_shards, shards)
     try:
         with shown or contextlib.nullcontext():
-            workers = fold_workers(run, shards, passes_of(attempt))
+            workers = fold_workers(run, attempt.config, shards, passes_of(attempt))
+            threads = launcher.threads_in_one_worker(workers)
             launcher.run(
-                RunRound(attempt),
+                RunRound(attempt, threads),
                 name=f"round-{attempt.round}",
-                workers=workers,
+                workers=1 if threads else workers,
                 folders=[run.folder, attempt.uploads],
             )
     except FedbeamError as error:
@@ -208,9 +213,9 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
     if commit.attempt != attempt.id:
         attempt.discard()
         return already_done(run, attempt.round)
-    with contextlib.suppress(StorageError):  # A rival may still be writing. It clears up itself.
-        attempt.discard_rivals()
-    return round_result(run, commit, Expiry())
+    return run.folder.together(lambda: round_result(run, commit, Expiry()), attempt.discard_rivals)[
+        0
+    ]
 
 
 def already_done(run: Run, round: int) -> RoundResult:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import DirectOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from fedbeam.runs.attempts import Attempt, Partial, Shard
@@ -13,23 +12,31 @@ from fedbeam.runs.records import Commit
 from fedbeam.steps import round as steps
 from fedbeam.steps.passes import Batch, share_pass
 from fedbeam.steps.tasks import count_passes
+from fedbeam.storage import map_on_threads
 
 
 @dataclasses.dataclass(eq=False)
 class RunRound(beam.PTransform):
-    """A whole round, for the attempt that `fedbeam.begin_round` returned. Gives its commit."""
+    """A whole round, for the attempt that `fedbeam.begin_round` returned. Gives its commit.
+
+    With `threads`, one worker folds all the shards, on that many threads. On one machine, that
+    saves the tenth of a second that Beam takes to share them out and gather them.
+    """
 
     attempt: Attempt
+    threads: int | None = None
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection[Commit]:
-        shards = self.attempt.shards
-        # With one shard or one worker, a shuffle would only take time.
-        alone = len(shards) == 1 or _has_one_worker(begin.pipeline)
+        attempt, passes = self.attempt, passes_of(self.attempt)
+        if self.threads:
+            run = beam.Map(_run_alone, attempt, passes, self.threads)
+            return begin | beam.Impulse() | "Round" >> run
+        alone = attempt.counts.shards == 1  # Then a shuffle would only take time.
         return (
             begin
-            | "Shards" >> Spread([shards] if alone else shards)
-            | Aggregate(whole_rounds=alone, passes=passes_of(self.attempt))
-            | CommitRound(self.attempt)
+            | "Shards" >> Spread([attempt.shards] if alone else attempt.shards)
+            | Aggregate(whole_rounds=alone, passes=passes)
+            | CommitRound(attempt)
         )
 
 
@@ -83,11 +90,6 @@ class CommitRound(beam.PTransform):
 
     def expand(self, partials: beam.PCollection) -> beam.PCollection[Commit]:
         return partials | "Commit" >> beam.Map(_commit, self.attempt)
-
-
-def _has_one_worker(pipeline: beam.Pipeline) -> bool:
-    is_direct = isinstance(pipeline.runner, FnApiRunner)
-    return is_direct and pipeline.options.view_as(DirectOptions).direct_num_workers == 1
 
 
 def passes_of(attempt: Attempt) -> int:
@@ -151,10 +153,17 @@ def _run_batch(group: tuple[Any, Iterable]) -> tuple[int, Any]:
     return round, item
 
 
-def _fold_all(shards: Sequence[Shard]) -> Iterator[list]:
+def _fold_all(shards: Sequence[Shard], threads: int = 1) -> Iterator[list]:
     if shards:
-        compared = steps.compare_sizes([steps.fold_shard(shard) for shard in shards])
-        yield [steps.refold(*each) for each in compared]
+        compared = steps.compare_sizes(map_on_threads(steps.fold_shard, shards, threads))
+        yield map_on_threads(lambda each: steps.refold(*each), compared, threads)
+
+
+def _run_alone(_: bytes, attempt: Attempt, passes: int, threads: int) -> Commit:
+    (partials,) = _fold_all(attempt.shards, threads)
+    for number in range(passes):
+        map_on_threads(Batch.run, share_pass(partials, number), threads)
+    return steps.commit(attempt, partials)
 
 
 def _commit(partials: list, attempt: Attempt) -> Commit:

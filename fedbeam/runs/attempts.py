@@ -11,7 +11,7 @@ from typing import Any
 
 from fedbeam import errors
 from fedbeam.compression import Buffer
-from fedbeam.errors import FedbeamError, NotReadyError
+from fedbeam.errors import FedbeamError, NotReadyError, StorageError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import participations, paths, records
 from fedbeam.runs.config import RoundConfig
@@ -152,8 +152,8 @@ class Attempt:
     def uploads(self) -> Folder:
         return self.run.resolve(self.source)
 
-    def derive_seed(self, label: str) -> Seed:
-        return Seed(self.run.read(self.seed)).derive(label)
+    def read_seed(self) -> Seed:
+        return Seed(self.run.read(self.seed))
 
     def count_folded_shards(self) -> int:
         names = self.workspace.list("verdicts")
@@ -178,9 +178,10 @@ class Attempt:
 
     def discard_rivals(self) -> None:
         """Deletes the files of the round's other attempts. Call it only when this one has won."""
-        for name in self.run.folder.children(paths.numbered(paths.ATTEMPTS, self.round)):
-            if name != self.id and not name.startswith("."):  # Those are files being published.
-                self.run.folder.delete(paths.attempt(self.round, name))
+        with contextlib.suppress(StorageError):  # One may still be writing. It clears up itself.
+            for name in self.run.folder.children(paths.numbered(paths.ATTEMPTS, self.round)):
+                if name != self.id and not name.startswith("."):  # Those are being published.
+                    self.run.folder.delete(paths.attempt(self.round, name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,10 +202,13 @@ class Shard:
         """Writes what a fold of the shard came to, and returns the reference to it."""
         # A runner may fold a shard twice, even at once, and an upload may change in between.
         name, workspace = f"{self.position:04d}-{records.new_id()}", self.attempt.workspace
-        if content:
-            workspace.write(f"partials/{name}", content, durable=False)
         data = records.dump(verdicts)
-        workspace.write(f"verdicts/{name}.json", data, durable=not self.committed)
+        workspace.together(
+            lambda: (
+                workspace.write(f"partials/{name}", content, durable=False) if content else None
+            ),
+            lambda: workspace.write(f"verdicts/{name}.json", data, durable=not self.committed),
+        )
         return Partial(
             shard=self,
             path=f"partials/{name}",
@@ -295,7 +299,7 @@ class FoldedRound(FileList):
         return found
 
     def seed(self, label: str) -> Seed:
-        return self.attempt.derive_seed(label)
+        return self.attempt.read_seed().derive(label)
 
     def once(self, name: str, compute: Callable[[], Buffer]) -> str:
         path = f"partials/{self.id}/{name}"

@@ -58,8 +58,11 @@ def open_round(run: Run) -> int:
 def finish_publishing(run: Run, round: int) -> Commit:
     """Returns a round's commit, after publishing whatever a crash has left unpublished."""
     commit = run.commit(round)
-    staged = run.folder.list(staging_folder(commit))
-    if staged or (round == run.info.first_round and run.folder.children(_workspace(commit))):
+    staged, is_unfinished_start = run.folder.together(
+        lambda: run.folder.list(staging_folder(commit)),
+        lambda: round == run.info.first_round and run.folder.children(_workspace(commit)),
+    )
+    if staged or is_unfinished_start:
         # Staged files are deleted only once all are published.
         with contextlib.suppress(MissingFileError):
             names = [name for name in commit.outputs if name in staged]

@@ -115,7 +115,7 @@ def select_rounds(run: Run, wanted: Rounds, available: range) -> list[int]:
     if isinstance(wanted, str):
         spans = [_parse(part, wanted, available) for part in wanted.replace(" ", "").split(",")]
     else:
-        spans = [range(n, n + 1) for n in ([wanted] if isinstance(wanted, int) else wanted)]
+        spans = [range(n, n + 1) for n in (wanted if isinstance(wanted, Iterable) else [wanted])]
     for round in (end for span in spans for end in (span[0], span[-1])):
         if round not in available:
             has = f"rounds {available[0]} to {available[-1]}" if available else "no rounds yet"
@@ -131,7 +131,7 @@ def select_savepoints(run: Run, wanted: Rounds) -> list[int]:
     if (
         not rounds
         or rounds[0] == last
-        or run.folder.exists(paths.published(rounds[0], paths.SAVEPOINT))
+        or run.folder.exists(run.commit(rounds[0]).outputs[paths.SAVEPOINT].path)
     ):
         return rounds
     try:

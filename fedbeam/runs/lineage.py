@@ -32,7 +32,8 @@ def ancestors(run: Run) -> Iterator[Run]:
 
 def note_source(run: Run, round: int, source: str) -> None:
     """Notes, before the commit, that a round counts this folder. The commit is what decides."""
-    run.folder.write(f"{paths.SOURCES}/{_key(source)}-{round}", b"")
+    if source != paths.uploads(round):  # That folder's name says it.
+        run.folder.write(f"{paths.SOURCES}/{_key(source)}-{round}", b"")
 
 
 def require_uncounted(run: Run, round: int, folder: Folder, uploads: Collection[str]) -> None:

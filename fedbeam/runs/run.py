@@ -3,11 +3,12 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import msgspec
 
-from fedbeam.errors import CorruptRunError, MissingFileError, RunError, UsageError
+from fedbeam.errors import CorruptRunError, MissingFileError, RunError, StorageError, UsageError
 from fedbeam.runs import paths, records
 from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.records import (
@@ -43,12 +44,15 @@ class Run:
     @classmethod
     def open(cls, location: Location, options: StorageOptions = None) -> "Run":
         folder = run_folder(location, options)
-        if not folder.exists(paths.RUN):
+        try:
+            data, where = folder.read(paths.RUN), folder.locate(paths.RUN)
+        except StorageError:
+            if folder.exists(paths.RUN):  # This also tells of a missing bucket.
+                raise
             raise RunError(
                 f"{folder} is not a run: it has no {paths.RUN}. "
                 "Check the path, or start a run there with `fedbeam init`."
-            )
-        data, where = folder.read(paths.RUN), folder.locate(paths.RUN)
+            ) from None
         return cls(folder, records.load_with_hash(data, RunInfo, where, _migrate_info))
 
     def __str__(self) -> str:
@@ -82,7 +86,7 @@ class Run:
         last = _last_of(self.info.first_round, self.is_committed)
         # A lost commit must not pass for the end of the run, or its round would be done again.
         signs = (paths.commit(last + 2), paths.published(last + 1, paths.METRICS))
-        if any(map(self.folder.exists, signs)):
+        if any(self.folder.together(*(functools.partial(self.folder.exists, s) for s in signs))):
             self.commit_bytes(last + 1)
             return self.last_round()  # Another driver has just moved on.
         return last

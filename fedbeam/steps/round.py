@@ -33,6 +33,7 @@ from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, clients_in, require_true_name
 from fedbeam.steps import configure, overflow, spending
 from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
+from fedbeam.storage import map_on_threads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +80,9 @@ def fold_shard(shard: Shard, earlier: Verdicts | None = None) -> Partial:
 def _fold(
     shard: Shard, earlier: Verdicts | None, reasons: dict[str, str], careful: bool
 ) -> Partial:
-    attempt, listing, is_replay = shard.attempt, shard.read_listing(), bool(shard.committed)
-    task, seed = _task(attempt), attempt.derive_seed(f"shard {shard.position}")
+    attempt, is_replay = shard.attempt, bool(shard.committed)
+    listing, secret = attempt.run.folder.together(shard.read_listing, attempt.read_seed)
+    task, seed = _task(attempt), secret.derive(f"shard {shard.position}")
     if listing.exhausted:
         reason = participations.explain_exhausted(attempt.config.settings.max_participations)
         reasons.update(dict.fromkeys(listing.exhausted, reason))
@@ -159,8 +161,10 @@ def apply(partials: Sequence[Partial]) -> RoundOutputs:
     attempt = partials[0].shard.attempt
     task = _task(attempt)
     try:
-        aggregate = merge(task, partials)
-        step = task.server_step.apply(_state(attempt), aggregate, attempt.derive_seed("server"))
+        aggregate, seed = attempt.run.folder.together(
+            lambda: merge(task, partials), attempt.read_seed
+        )
+        step = task.server_step.apply(_state(attempt), aggregate, seed.derive("server"))
     except SumOverflowError as error:
         blamed = overflow.find_overflowing(task, partials, error.totals)
         return apply([refold(*each) for each in _by_partial(partials, blamed)])
@@ -170,7 +174,7 @@ def apply(partials: Sequence[Partial]) -> RoundOutputs:
     accepted = FoldedRound.of(partials).paths if aggregate.left_out else []
     left_out = [client_name(accepted[place]) for place in aggregate.left_out]
     del aggregate  # It may be gigabytes.
-    state = task.server_step.prepare(step.savepoint, attempt.derive_seed("prepare"))
+    state = task.server_step.prepare(step.savepoint, seed.derive("prepare"))
     files = {**state_files(state), paths.METRICS: encode_metrics(step.metrics)}
     return RoundOutputs(files, list(partials), step.moved, left_out)
 
@@ -198,8 +202,9 @@ def commit(attempt: Attempt, partials: Sequence[Partial]) -> Commit:
 
 def read_rejected(partials: Sequence[Partial]) -> dict[str, str]:
     """Returns each rejected client's reason."""
-    verdicts = (partial.read_verdicts() for partial in partials if partial.rejected)
-    return {client_name(path): why for each in verdicts for path, why in each.reasons.items()}
+    some = [partial for partial in partials if partial.rejected]
+    reasons = map_on_threads(lambda partial: partial.read_verdicts().reasons, some)
+    return {client_name(path): why for each in reasons for path, why in each.items()}
 
 
 def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
@@ -211,9 +216,11 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
         RoundRecord(attempt.seed, attempt.listings, verdicts, rejected, outputs.left_out)
     )
     record_file = StoredFile.of(f"{workspace}/record-{execution}.json", record)
-    run.folder.write(record_file.path, record)
-    if attempt.source != paths.uploads(attempt.round):
-        lineage.note_source(run, attempt.round, attempt.source)
+    previous, *_ = run.folder.together(
+        lambda: run.commit_bytes(attempt.round - 1),
+        lambda: run.folder.write(record_file.path, record),
+        lambda: lineage.note_source(run, attempt.round, attempt.source),
+    )
     server_step, spent = _task(attempt).server_step, None
     if attempt.config.task.noise:
         spent = spending.spend(attempt, _task(attempt), outputs.files, FoldedRound.of(partials))
@@ -222,7 +229,7 @@ def _describe(attempt: Attempt, outputs: RoundOutputs) -> Commit:
         attempt.config,
         outputs.files,
         library_versions(server_step),
-        previous_sha256=records.sha256(run.commit_bytes(attempt.round - 1)),
+        previous_sha256=records.sha256(previous),
         attempt=attempt.id,
         execution=execution,
         inputs=attempt.inputs,

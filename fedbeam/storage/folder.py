@@ -1,12 +1,15 @@
 """A folder in any storage that fsspec opens."""
 
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
@@ -40,6 +43,47 @@ _SIGN_IN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
 _jitter = random.SystemRandom()
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def map_on_threads(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = _MAX_REQUESTS
+) -> list[_Result]:
+    """Returns the results in order. An error is raised once the calls under way have ended.
+
+    Unlike an executor's threads, these do not hold up the exit of an interrupted process.
+    """
+    waiting = collections.deque(enumerate(items))
+    results: list[Any] = [None] * len(waiting)
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while not errors:
+            try:
+                position, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[position] = function(item)
+            except BaseException as error:
+                errors[position] = error
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+
+    count = min(threads, len(waiting)) - 1
+    others = [threading.Thread(target=work, daemon=True) for _ in range(count)]
+    for thread in others:
+        thread.start()
+    try:
+        work()
+        for thread in others:
+            thread.join()
+    finally:
+        waiting.clear()
+    if errors:
+        raise errors[min(errors)]
+    return results
 
 
 def retried(method: _Method) -> _Method:
@@ -203,8 +247,11 @@ class Folder:
         self._fs.pipe_file(self._key(path), bytes(data))
 
     def write_all(self, files: Mapping[str, Buffer], *, temp_dir: str | None = None) -> None:
-        with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
-            list(pool.map(lambda path: self.write(path, files[path], temp_dir=temp_dir), files))
+        map_on_threads(lambda path: self.write(path, files[path], temp_dir=temp_dir), files)
+
+    def together(self, *requests: Callable[[], Any]) -> Sequence[Any]:
+        """Returns the results of requests whose order is of no account, after one round trip."""
+        return map_on_threads(operator.call, requests, 1 if self.is_local else _MAX_REQUESTS)
 
     @retried
     def create(self, path: str, data: bytes, *, temp_dir: str | None = None) -> bool:
@@ -260,9 +307,8 @@ class Folder:
 
     def _for_each(self, request: Callable[..., None], arguments: Iterable[tuple]) -> None:
         remaining = iter(arguments)
-        with concurrent.futures.ThreadPoolExecutor(_MAX_REQUESTS) as pool:
-            while batch := list(itertools.islice(remaining, _DELETES_AT_A_TIME)):
-                list(pool.map(lambda each: request(*each), batch))
+        while batch := list(itertools.islice(remaining, _DELETES_AT_A_TIME)):
+            map_on_threads(lambda each: request(*each), batch)
 
     @retried
     def _remove(self, path: str) -> None:

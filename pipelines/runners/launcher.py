@@ -21,6 +21,7 @@ from fedbeam.errors import FedbeamError, JobError, UsageError
 from fedbeam.pipelines.runners import dataflow
 from fedbeam.pipelines.runners.options import BeamOptions, parse_options, require_runner
 from fedbeam.runs import paths, records
+from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.run import Run
 from fedbeam.storage import Folder, open_folder
 from fedbeam.temporary import private_folder
@@ -67,10 +68,14 @@ class Launcher:
         direct = self._options.view_as(DirectOptions)
         if not self.is_direct or direct.direct_running_mode == "multi_processing":
             return 0
-        flagged = any("--direct_num_workers" in flag for flag in given_flags(self._options))
-        return (
-            direct.direct_num_workers if flagged or direct.direct_num_workers > 1 else 0
-        ) or cores()
+        return (_names_workers(self._options) and direct.direct_num_workers) or cores()
+
+    @own_settings()
+    def threads_in_one_worker(self, wanted: int) -> int | None:
+        """Returns how many threads a job's only worker may use; `None` if Beam has several."""
+        if self.local_threads and not _names_workers(self._options):
+            return wanted
+        return 1 if self.local_threads == 1 else None
 
     def require_reachable(self, *folders: Folder) -> None:
         """Raises unless the workers can reach these folders. Each job asks again when it starts."""
@@ -160,9 +165,8 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def fold_workers(run: Run, shards: int, passes: int = 0) -> int:
+def fold_workers(run: Run, config: RoundConfig, shards: int, passes: int = 0) -> int:
     """Returns how many threads should fold this run's shards on one machine."""
-    config = run.config()
     size = config.task.update_bytes
     # Threads that fold small reports would only wait for each other.
     if size < _THREADED_UPDATE_BYTES and (not passes or config.task.analytics):
@@ -175,11 +179,14 @@ def fold_workers(run: Run, shards: int, passes: int = 0) -> int:
     return max(min(cores(), shards, fitting), 1)
 
 
-def _run_here(job: beam.PTransform, options: PipelineOptions, workers: int) -> None:
-    direct = options.view_as(DirectOptions)
+def _names_workers(options: PipelineOptions) -> bool:
     flagged = any("--direct_num_workers" in flag for flag in given_flags(options))
-    if direct.direct_num_workers == 1 and not flagged:
-        direct.direct_num_workers = workers
+    return flagged or options.view_as(DirectOptions).direct_num_workers != 1
+
+
+def _run_here(job: beam.PTransform, options: PipelineOptions, workers: int) -> None:
+    if not _names_workers(options):
+        options.view_as(DirectOptions).direct_num_workers = workers
     # By name, the DirectRunner would first try to download Prism.
     pipeline = beam.Pipeline(FnApiRunner(), options)
     # Beam keeps the counters of each step name for good, so no name may hold a round's number.
