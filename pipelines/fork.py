@@ -6,6 +6,7 @@ import functools
 from collections.abc import Collection
 
 from fedbeam.checkpoints.tensors import distance
+from fedbeam.engine.aggregators.robust import RobustAggregator
 from fedbeam.errors import CorruptRunError, DataError, RunError
 from fedbeam.formats.update import read_tensors
 from fedbeam.pipelines.round import already_done, run_attempt
@@ -73,7 +74,8 @@ def fork(
     folder = run_folder(parent.open_beside(new))
     _check(parent, folder, round, redo=bool(exclude))
     then = _config_at(parent, round)
-    config = _with_present_limits(then, parent.config())
+    _require_fresh_noise(parent, then)
+    config = _with_current_budget(then, parent.config())
     child = _earlier_try(parent, folder, round)
     if child is None:
         if folder.exists(paths.RUN):
@@ -81,10 +83,8 @@ def fork(
         commits.require_free(folder, config)
     files = _read_state(parent, round)
     files |= {name: parent.read_task(name, then) for name in (paths.PLAN, paths.CLIENT_PLAN)}
-    versions, origin = (
-        library_versions(load_server_step(parent, then)),
-        Parent(str(parent), parent.info.id),
-    )
+    versions = library_versions(load_server_step(parent, then))
+    origin = Parent(str(parent), parent.info.id)
     spent = None
     if config.task.noise and child is None:
         event = spending.next_event(load_task(parent, then, round, None), files)
@@ -130,8 +130,8 @@ def _config_at(parent: Run, round: int) -> RoundConfig:
     return config if config.revision else parent.first_config
 
 
-def _with_present_limits(then: RoundConfig, now: RoundConfig) -> RoundConfig:
-    """Returns a fork's first config. Going back brings no earlier budget back."""
+def _with_current_budget(then: RoundConfig, now: RoundConfig) -> RoundConfig:
+    """Returns a fork's first config: that of its round, but with the parent's current budget."""
     limits = {name: getattr(now.settings, name) for name in FOR_NOISE if then.task.noise}
     return RoundConfig(then.task, dataclasses.replace(then.settings, **limits))
 
@@ -147,17 +147,11 @@ def _earlier_try(parent: Run, folder: Folder, round: int) -> Run | None:
 
 def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
     first = parent.info.first_round + 1
-    # Not the search for the last commit: a fork is how to get out from behind a lost one.
+    # `last_round` raises if a later commit is lost, and forking is the remedy for that.
     if round < first or not parent.is_committed(round if redo else round - 1):
         select_rounds(parent, round, range(first, parent.last_round() + (1 if redo else 2)))
     if parent.folder.relative_path(folder):
         raise RunError(f"{folder} lies inside the run {parent}. Put the fork beside it.")
-    if load_server_step(parent).keeps_seed_in_state:
-        raise RunError(
-            f"The plan of {parent} keeps its noise seed in its state, so a fork would draw the "
-            "parent's noise again, and the two models' difference would have none. Start a new "
-            "run, with a new seed, from the exported weights."
-        )
     if redo and parent.commit(round).config.task.noise:
         raise RunError(
             f"The run {parent} adds noise. A second release from round {round}'s uploads would "
@@ -169,6 +163,15 @@ def _check(parent: Run, folder: Folder, round: int, redo: bool) -> None:
         earliest = max(expiry.savepoints + 2, expiry.uploads + 1 if redo else 0)
         raise RunError(
             f"What round {round} of {parent} needs has expired. Fork at round {earliest} or later."
+        )
+
+
+def _require_fresh_noise(parent: Run, then: RoundConfig) -> None:
+    if any(load_server_step(parent, each).keeps_seed_in_state for each in (then, parent.config())):
+        raise RunError(
+            f"The plan of {parent} keeps its noise seed in its state, so a fork would draw the "
+            "parent's noise again, and the two models' difference would have none. Start a new "
+            "run, with a new seed, from the exported weights."
         )
 
 
@@ -194,12 +197,12 @@ def _choose_uploads(
         listing |= dict.fromkeys(shard.excluded) | shard.uploads
         accepted |= verdicts.accepted(shard)
     others = {path for shard in cut_into_shards(listing, exclude, None) for path in shard.uploads}
-    kept = {path: receipt for path, receipt in accepted.items() if path in others}
-    count, needed = count_clients(kept), commit.config.settings.min_clients
-    if count < needed:
+    kept = {path: fingerprint for path, fingerprint in accepted.items() if path in others}
+    count = count_clients(kept)
+    if shortage := _explain_shortage(run, commit, count):
         raise RunError(
-            f"Without those clients round {commit.round} has {count} good uploads, and the run "
-            f"needs {needed}. Exclude fewer, or fork without --exclude."
+            f"Without those clients round {commit.round} has {count} good uploads. {shortage}. "
+            "Exclude fewer, or fork without --exclude."
         )
     removed, fewest = count_clients(accepted) - count, run.config().settings.min_clients
     if commit.config.is_masked and 0 < removed < fewest:
@@ -208,6 +211,14 @@ def _choose_uploads(
             f"devices, and the run promises {fewest}. Exclude more cohorts, or fork without any."
         )
     return listing, kept
+
+
+def _explain_shortage(run: Run, commit: Commit, count: int) -> str | None:
+    """Returns why a round cannot be redone with so few uploads, or `None` if it can."""
+    if count < (needed := commit.config.settings.min_clients):
+        return f"The run needs {needed}"
+    aggregator = load_task(run, commit.config, commit.round, None).aggregator
+    return aggregator.explain_shortage(count) if isinstance(aggregator, RobustAggregator) else None
 
 
 def _copy_uploads(run: Run, commit: Commit, uploads: Fingerprints, target: Folder) -> None:

@@ -84,6 +84,8 @@ class Total:
     """Why `epsilon` is `None`."""
     neighbours: Literal["zero-out", "replace-one"] = "zero-out"
     not_covered: tuple[str, ...] = ()
+    limited_by_delta: bool = False
+    """Whether a round after those left would take the sum of the releases' deltas too high."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,9 +139,11 @@ class Ledger:
             assert max_epsilon is not None
             return not self.add(next, max_participations, rounds).is_within(max_epsilon, delta)
 
-        left = None
+        left, by_delta = None, False
         if max_epsilon is not None:
             left = 0 if why else _first(passes, MOST_ROUNDS + 1) - 1
+            if next.kind == "release":
+                by_delta = self.add(next, max_participations, left + 1).bound(delta)[1] > delta
             if left == MOST_ROUNDS and max_participations and next.kind != "tree":
                 left = None
         return Total(
@@ -151,6 +155,7 @@ class Ledger:
             no_bound=why,
             neighbours="replace-one" if next.kind == "release" else "zero-out",
             not_covered=next.not_covered,
+            limited_by_delta=by_delta,
         )
 
     def bound(self, delta: float) -> tuple[float, float]:

@@ -26,7 +26,10 @@ def describe_total(total: Total) -> str:
         return "; ".join([*parts, "no budget"])
     left = "any number of rounds" if total.rounds_left is None else _rounds(total.rounds_left)
     least = "at least " if total.rounds_left == MOST_ROUNDS else ""
-    return "; ".join([*parts, f"{least}{left} left in the budget of {total.max_epsilon:g}"])
+    parts.append(f"{least}{left} left in the budget of {total.max_epsilon:g}")
+    if total.limited_by_delta:
+        parts.append("more rounds need a higher --delta, as their deltas add up")
+    return "; ".join(parts)
 
 
 def divisor_signs(commit: "Commit") -> dict[str, str]:

@@ -8,6 +8,7 @@ import dataclasses
 import datetime
 import hashlib
 import json
+import operator
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -233,7 +234,7 @@ def now() -> str:
 def dump(record: Any) -> bytes:
     """Returns the record as compact JSON."""
     # Not msgspec's encoder, which refuses file names that are not valid UTF-8.
-    return json.dumps(msgspec.to_builtins(record), separators=(",", ":")).encode()
+    return json.dumps(_to_builtins(record), separators=(",", ":")).encode()
 
 
 def load(data: bytes, kind: type[Record], where: str) -> Record:
@@ -246,7 +247,7 @@ def load(data: bytes, kind: type[Record], where: str) -> Record:
 
 def dump_with_hash(record: Any) -> bytes:
     """Returns JSON that holds its own SHA-256, for a file whose hash no later file may hold."""
-    fields = msgspec.to_builtins(record)
+    fields = _to_builtins(record)
     return json.dumps({**fields, "seal": sha256(dump(fields))}, indent=1).encode() + b"\n"
 
 
@@ -291,6 +292,11 @@ def damaged(where: str) -> CorruptRunError:
         f"{where} is damaged: it changed after it was written. Restore it from a backup, "
         f"or {remedy}"
     )
+
+
+def _to_builtins(record: Any) -> Any:
+    # A caller may give a round's number as a NumPy integer.
+    return msgspec.to_builtins(record, enc_hook=operator.index)
 
 
 def _unknown_fields(fields: dict, record: object) -> Iterator[str]:

@@ -156,6 +156,11 @@ def _over_budget(run: Run, round: int, total: Total) -> BudgetError:
             f"Round {round} of {run} does not run: it has a privacy budget but no known epsilon, "
             f"as {total.no_bound}. Mend that, or lift the budget with `fedbeam configure`."
         )
+    if total.limited_by_delta:
+        return BudgetError(
+            f"The privacy budget of {run} is spent: with round {round}, the rounds' deltas would "
+            "add up to more than its --delta. To go on, raise that with `fedbeam configure`."
+        )
     return BudgetError(
         f"The privacy budget of {run} is spent: epsilon is {round_up(total.epsilon, 4):g}, and "
         f"round {round} would pass the budget of {total.max_epsilon:g} at delta {total.delta:g}. "

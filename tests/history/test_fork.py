@@ -1,11 +1,14 @@
 import shutil
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedbeam
 from fedbeam.errors import FedbeamError, RunError
 from tests.support.corpus import Case, savepoint_path, snapshot
-from tests.support.plans import sum_run
+from tests.support.model_runs import ModelRun, floats
+from tests.support.plans import SmallRun, sum_run, v1_plan
 
 
 @pytest.mark.parametrize("name", ["fedavg_momentum-v2", "federated_select-v1", "empty_state-v2"])
@@ -66,6 +69,39 @@ def test_a_fork_that_cannot_be_made_leaves_nothing(round, exclude, message, tmp_
         fedbeam.fork(parent, tmp_path / "fork", round, exclude)
 
     assert not snapshot(tmp_path / "fork")
+
+
+def test_a_fork_that_leaves_krum_too_few_uploads_is_not_started(tmp_path):
+    run = ModelRun(tmp_path / "run", {"w": floats(0)}, aggregate="krum")
+    run.upload_all([{"w": floats(n)} for n in range(3)])
+    run.round()
+
+    with pytest.raises(RunError, match=r"Krum needs .* 3\. Exclude fewer"):
+        fedbeam.fork(run.folder, tmp_path / "fork", 1, ["c0000"])
+
+    assert not (tmp_path / "fork").exists()
+
+
+def test_a_round_may_be_given_as_a_numpy_integer(tmp_path):
+    run = ModelRun(tmp_path / "run", {"w": floats(0)})
+    run.upload("a", {"w": floats(1)})
+
+    assert run.round(round=np.int64(1)).round == 1
+    fedbeam.fork(run.folder, tmp_path / "fork", np.int64(2))
+    assert fedbeam.status(tmp_path / "fork").round == 1
+
+
+def test_a_change_of_plan_does_not_let_a_fork_repeat_earlier_noise(tmp_path):
+    def with_noise(state, total):
+        return total + tf.cast(tf.random.stateless_normal([2], seed=state), tf.int64)
+
+    zeros = {"seed": np.zeros(2, "i8")}
+    run = SmallRun(tmp_path / "run", v1_plan(zeros, apply=with_noise), zeros)
+    run.upload({"a": 1}).round()
+    fedbeam.configure(run.folder, plan=v1_plan(zeros), yes=True)
+
+    with pytest.raises(RunError, match="noise seed"):
+        fedbeam.fork(run.folder, tmp_path / "fork", 1)
 
 
 def test_a_fork_does_not_replace_a_run(tmp_path):

@@ -11,6 +11,7 @@ from fedbeam.runs.evaluations import Evaluation, write_evaluation
 from fedbeam.runs.run import Run
 from fedbeam.steps.init import import_savepoint
 from tests.reporting.histories import HOSTILE, LOSS, committed_metrics, extend
+from tests.support import analytics
 from tests.support.corpus import Case
 from tests.support.faults import FaultyFileSystem
 
@@ -179,3 +180,14 @@ def test_uploads_from_before_an_imported_state_are_not_waiting(run):
 
     assert fedbeam.status(run).waiting == 1
     assert [(each.client, each.bytes) for each in round_uploads(run, 4).uploads] == [("fresh", 5)]
+
+
+@pytest.mark.parametrize(("delta", "is_the_limit"), [(1e-6, True), (1e-3, False)])
+def test_a_query_whose_deltas_end_its_budget_says_so(delta, is_the_limit, tmp_path, cli):
+    budget = {"max_epsilon": 1.5, "delta": delta}
+    analytics.run_query(tmp_path, [analytics.words(a=1)], analytics.private(), **budget)
+
+    status, refused = cli("status", tmp_path), cli("round", tmp_path)
+
+    assert "0 rounds left" in status.out and refused.status == 4
+    assert ("--delta" in status.out, "--delta" in refused.err) == (is_the_limit, is_the_limit)

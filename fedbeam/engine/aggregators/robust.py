@@ -73,13 +73,18 @@ class RobustAggregator:
         metrics = matrix.metrics.publish(self.min_clients)
         return Aggregate(count, deltas, metrics=metrics, left_out=left_out)
 
+    def explain_shortage(self, count: int) -> str | None:
+        """Returns why the rule cannot work with so few uploads, or `None` if it can."""
+        liars = self._liars(count)
+        if self.rule != "krum" or count >= (needed := 2 * liars + 3):
+            return None
+        return f"To tolerate {liars} liars among them, Krum needs 2 x {liars} + 3 = {needed}"
+
     def _matrix(self, folded: Folded) -> DeltaMatrix:
         """Returns the round's matrix, which a process builds once for all its pieces."""
-        liars = self._liars(folded.count)
-        if self.rule == "krum" and folded.count < 2 * liars + 3:
+        if shortage := self.explain_shortage(folded.count):
             raise NotReadyError(
-                f"The round has {folded.count} good uploads. To tolerate {liars} liars among them, "
-                f"Krum needs 2 x {liars} + 3 = {2 * liars + 3}. "
+                f"The round has {folded.count} good uploads. {shortage}. "
                 "Run it again when more have arrived."
             )
         with self._lock:
