@@ -3,7 +3,6 @@
 import itertools
 import os
 import pathlib
-import sys
 import time
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 import fedbeam
-from benchmarks.timing import REPEATS, Row, command, duration, speedup
+from benchmarks.timing import REPEATS, Row, duration, peak_memory, speedup
 from fedbeam.compiler import compile_query
 from fedbeam.formats import fcv1
 
@@ -22,11 +21,6 @@ QUERY = {
     "keys": {"key": "string"},
     "sums": {"count": "int64", "seconds": "float64"},
 }
-_MEASURED_ROUND = """
-import re, sys, fedbeam
-fedbeam.run_round(sys.argv[1])
-print(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
-"""
 
 
 def write_reports(folder: pathlib.Path, numbers: np.ndarray) -> None:
@@ -115,6 +109,6 @@ def many_keys(scratch: pathlib.Path) -> Iterator[Row]:
     run, numbers = start_run(scratch / "run"), np.random.default_rng(0).permutation(keys)
     write_reports(run / "uploads" / "000001", numbers.reshape(2_000, -1))
     began = time.perf_counter()
-    peak = 1024 * int(command(sys.executable, "-c", _MEASURED_ROUND, run))
+    peak = peak_memory(run)
     figure = f"{peak / 1e6:.0f} MB, in {duration(time.perf_counter() - began)}"
     yield Row(f"Peak memory with {keys:,} keys, all in one process", figure, "1 GB", peak < 1e9)
