@@ -1,4 +1,4 @@
-"""Undoes gzip within a limit on the result's size, for files from any source."""
+"""Decompresses untrusted gzip data, within a limit on the result's size."""
 
 import contextlib
 

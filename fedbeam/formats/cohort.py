@@ -1,6 +1,6 @@
 """A finished cohort of secure aggregation, as two files: its upload, and its private keys.
 
-The upload is a safetensors file, which holds the hash of the keys and is named after its own.
+The upload is a safetensors file, named after its own hash, that holds the hash of the keys.
 The keys are stored under that name too, so only what the server stored can be unmasked.
 """
 
@@ -17,7 +17,7 @@ from fedbeam.formats import safetensors
 from fedbeam.formats.update import Update
 
 _KEYS_HASH, _DEVICES = "cohort_keys_sha256", "cohort_devices"
-_MOST_TENSORS = 20_000  # Roughly: it bounds the header of a file that anyone may have written.
+_MAX_TENSORS = 20_000  # This limits the header, since anyone may have written the file.
 _MASKED, _PLAIN = "masked/", "plain/"
 
 
@@ -40,14 +40,14 @@ class Dropped:
 
 @dataclasses.dataclass(frozen=True)
 class CohortKeys:
-    """What it takes to remove the masks from a cohort's sum, and from nothing smaller."""
+    """The keys that unmask a cohort's sum. They cannot unmask any one device's vector."""
 
     session: bytes
     moduli: dict[str, int]
     included: list[Included]
     dropped: list[Dropped]
     devices: list[str] = dataclasses.field(default_factory=list)
-    """What the server knows the included devices by, so that none takes part again."""
+    """The server's ids for the included devices, so that none takes part twice."""
 
 
 class Cohort:
@@ -83,12 +83,8 @@ def encode(
 
 def decode(upload: Buffer, read_keys: Callable[[str], bytes | None]) -> Cohort:
     """Returns the cohort in an upload, or raises DataError. `read_keys` takes a cohort's name."""
-    is_safetensors = safetensors.is_safetensors(upload)
-    file = (
-        safetensors.SafetensorsReader(_MOST_TENSORS).open(upload, checksum=True)
-        if is_safetensors
-        else None
-    )
+    reader = safetensors.SafetensorsReader(_MAX_TENSORS)
+    file = reader.open(upload, checksum=True) if safetensors.is_safetensors(upload) else None
     devices = file.metadata.get(_DEVICES, "") if file else ""
     if not (file and devices.isascii() and devices.isdigit() and len(devices) < 4):
         raise DataError(

@@ -1,4 +1,4 @@
-"""A table's columns in memory: numbers in NumPy, and strings in Arrow, with no object for each."""
+"""A table's columns in memory: numbers in NumPy, and strings in Arrow, which packs them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -42,7 +42,7 @@ def dtype_of(column: Column) -> np.dtype:
 
 
 def string_parts(column: Column) -> tuple[np.ndarray, memoryview]:
-    """Returns where each string starts and the last one stops, and the bytes that those count."""
+    """Returns the strings' offsets, with the end of the last, and the bytes that they index."""
     _, offsets, values = column.buffers()
     if not len(column):
         return np.zeros(1, np.int64), memoryview(b"")

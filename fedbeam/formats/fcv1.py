@@ -37,10 +37,10 @@ _DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 _DTYPE_TAG, _SHAPE_TAG, _CONTENT_TAG, _SIZE_TAG, _SIZES_TAG = 0x08, 0x12, 0x22, 0x08, 0x0A
 _FIXED_BYTES = {1: 8, 5: 4}
 _MAX_RECORDS, _MAX_FIELDS, _MAX_RANK = 20_000, 1 << 20, 32
-_USUAL_FIELDS = 4
-"""So many of a message are not counted, so that no verdict depends on what is remembered."""
+_FREE_FIELDS = 4
+"""A message's first fields do not count toward the limit, since a cached header skips them."""
 _MAX_LENGTH_STEPS = 500
-_MOST_KEPT, _LONGEST_KEPT, _MOST_RECORDS_KEPT = 1 << 12, 256, 256
+_MAX_CACHED, _MAX_CACHED_BYTES, _MAX_CACHED_RECORDS = 1 << 12, 256, 256
 _COPIED_BYTES = 1 << 20
 
 Content = tuple[Buffer, Buffer]
@@ -48,7 +48,7 @@ Content = tuple[Buffer, Buffer]
 
 
 class Report:
-    """Tensors as FCv1 stores them, which is also the form that a group-by joins most quickly."""
+    """Tensors in the form that FCv1 stores them in, which is quick to concatenate."""
 
     __slots__ = ("checksum", "contents", "longest", "specs")
 
@@ -66,10 +66,12 @@ class Report:
     @classmethod
     def of(cls, tensors: Tensors, checksum: int = 0) -> "Report":
         specs = {name: TensorSpec(name, each.dtype, each.shape) for name, each in tensors.items()}
-        return cls.holding(specs, {name: content_of(tensors[name]) for name in specs}, checksum)
+        return cls.from_contents(
+            specs, {name: content_of(tensors[name]) for name in specs}, checksum
+        )
 
     @classmethod
-    def holding(
+    def from_contents(
         cls, specs: Mapping[str, TensorSpec], contents: Mapping[str, Content], checksum: int = 0
     ) -> "Report":
         longest = {
@@ -105,29 +107,29 @@ class _Form:
     spec: TensorSpec
     name: str
     strings: int
-    """How many it holds."""
+    """The number of strings in it, which is 0 for numbers."""
 
 
 class ReportReader:
     """Opens reports. Keep one for many files, on one thread.
 
-    The bytes of a record up to its content recur from file to file, and are parsed only once.
+    A record's header, its bytes up to the content, recurs from file to file and is parsed once.
     """
 
-    # All readers share these, as a shard may have too few files to learn from.
+    # All readers share these caches, since one shard may have too few files to fill them.
     _headers: ClassVar[dict[bytes, tuple[_Form, int]]] = {}
     _forms: ClassVar[dict[TensorSpec, _Form]] = {}
     _specs: ClassVar[dict[tuple[_Form, ...], dict[str, TensorSpec]]] = {}
 
     def __init__(self) -> None:
-        self._header_sizes = [0] * _MOST_RECORDS_KEPT
-        """By a record's place in the last file."""
+        self._header_sizes = [0] * _MAX_CACHED_RECORDS
+        """The size of each record's header in the last file: a guess for the next file."""
         self._fields_left = 0
 
     def open(self, content: Buffer) -> Report:
         """Checks every record of a file that is not gzipped. The report outlives `content`."""
         data = bytes(content)
-        # Slices of bytes are made sooner, but they are copies.
+        # Slicing bytes is faster than slicing a memoryview, but copies, so only small files do.
         view = data if len(data) < _COPIED_BYTES else memoryview(data)
         contents: dict[str, Content] = {}
         longest: dict[str, int] = {}
@@ -138,7 +140,7 @@ class ReportReader:
                 raise _malformed("it is truncated")
             if not data[at]:
                 break
-            start = at + sizes[place % _MOST_RECORDS_KEPT]
+            start = at + sizes[place % _MAX_CACHED_RECORDS]
             if known := headers.get(data[at:start]):
                 form, size = known
                 at = stop = start + size
@@ -171,8 +173,8 @@ class ReportReader:
         specs = self._specs.get(key := tuple(forms))
         if specs is None:
             specs = {form.name: form.spec for form in forms}
-            if len(forms) <= 16 and all(len(form.name) < _LONGEST_KEPT for form in forms):
-                _keep(self._specs, key, specs)
+            if len(forms) <= 16 and all(len(form.name) < _MAX_CACHED_BYTES for form in forms):
+                _remember(self._specs, key, specs)
         return Report(specs, contents, longest, crc32c(data))
 
     def _parse_record(self, data: bytes, at: int, place: int) -> tuple[_Form, int, int, int] | None:
@@ -194,10 +196,14 @@ class ReportReader:
             raise _malformed("a tensor's content does not fill its shape")
         spec = TensorSpec(data[name_start:name_stop].decode(errors="surrogateescape"), dtype, shape)
         form = self._forms.get(spec) or _Form(spec, spec.name, count if dtype is STRING else 0)
-        if stop == following and start - at <= _LONGEST_KEPT and fields_left == self._fields_left:
-            _keep(self._forms, spec, form)
-            _keep(self._headers, data[at:start], (form, stop - start))
-            self._header_sizes[place % _MOST_RECORDS_KEPT] = start - at
+        if (
+            stop == following
+            and start - at <= _MAX_CACHED_BYTES
+            and fields_left == self._fields_left
+        ):
+            _remember(self._forms, spec, form)
+            _remember(self._headers, data[at:start], (form, stop - start))
+            self._header_sizes[place % _MAX_CACHED_RECORDS] = start - at
         return form, start, stop, following
 
     def _parse_tensor(
@@ -232,7 +238,7 @@ class ReportReader:
         for place in itertools.count():
             if at >= end:
                 return
-            self._fields_left -= place >= _USUAL_FIELDS
+            self._fields_left -= place >= _FREE_FIELDS
             if self._fields_left < 0:
                 raise DataError(f"too large: the report has more than {_MAX_FIELDS:,} fields")
             tag, at = read_varint(data, at, end)
@@ -277,7 +283,7 @@ def record(spec: TensorSpec, content: Sequence[Buffer]) -> list[Buffer]:
 
 
 def join(records: Iterable[Buffer]) -> bytes:
-    """Returns the file that holds these records. It holds on to none of them meanwhile."""
+    """Returns a file of these records. Each can be freed as soon as it is written."""
     file = io.BytesIO()
     file.writelines(itertools.chain([MAGIC], records, [END]))
     return file.getvalue()
@@ -287,7 +293,7 @@ def encode(tensors: Mapping[str, np.ndarray | Sequence]) -> bytes:
     """Returns a report of these tensors. Strings may be text or bytes.
 
     Raises:
-        DataError: A dtype is none of float32, float64, int32, int64, uint64 and string.
+        DataError: A dtype is not float32, float64, int32, int64, uint64 or string.
     """
     arrays = {name: np.asarray(each) for name, each in tensors.items()}
     for name in [name for name, each in arrays.items() if each.dtype.kind in "SU"]:
@@ -298,7 +304,8 @@ def encode(tensors: Mapping[str, np.ndarray | Sequence]) -> bytes:
 def _long_lengths(data: bytes, start: int, stop: int, count: int) -> tuple[bytes, int, int]:
     """Returns the varints of `count` lengths, some over 127, with their sum and the largest."""
     raw, middle, missing = np.frombuffer(data, np.uint8), start, count
-    for _ in range(_MAX_LENGTH_STEPS):  # Each step finds a tenth of those missing, or more.
+    # Take one more byte for each varint that has not ended. That ends at least a tenth of them.
+    for _ in range(_MAX_LENGTH_STEPS):
         if not missing or middle + missing > min(stop, start + MAX_VARINT_BYTES * count):
             break
         middle += missing
@@ -311,8 +318,8 @@ def _long_lengths(data: bytes, start: int, stop: int, count: int) -> tuple[bytes
     return data[start:middle], int(lengths.sum()) if most < stop else most, most
 
 
-def _keep(cache: dict, key: object, value: object) -> None:
-    if len(cache) >= _MOST_KEPT:
+def _remember(cache: dict, key: object, value: object) -> None:
+    if len(cache) >= _MAX_CACHED:
         cache.clear()
     cache[key] = value
 

@@ -1,7 +1,7 @@
-"""Reads the columns of a Parquet upload, within limits that the file's own claims cannot evade."""
+"""Reads the columns of a Parquet upload, within size limits that hold even if its metadata lies."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from fedbeam.formats.tables import MAX_ROWS, find_columns, too_many_rows
 
 _MAX_FOOTER_BYTES, _MAX_THRIFT_VALUES, _MAX_DEPTH = 4 << 20, 1 << 20, 16
 _BATCH_ROWS = 1 << 16
+_MAX_FIXED_WIDTH = 1 << 16  # Arrow allocates at least 1,024 rows, however small the batch.
 _TEXT_TYPES = ("string", "binary")
 
 # Thrift's types. A boolean takes a byte only in a list.
@@ -52,30 +53,34 @@ def read_parquet(
             dtypes = {name: spec.dtype for name, spec in wanted.items()}
         places = find_columns([each.name for each in fields], dtypes)
         sources = {name: fields[place].name for name, place in places.items()}
-        for name, source in sources.items():
-            is_text = found[source] is not None and found[source] == STRING
-            is_blank = pa.types.is_null(fields[places[name]].type)
-            if not is_blank and (found[source] is None or is_text != (dtypes[name] == STRING)):
-                need = "text" if dtypes[name] == STRING else "numbers"
-                kind = str(fields[places[name]].type).partition("<")[0].partition("[")[0]
-                raise DataError(f"the column {name} holds {kind}; the plan needs {need}")
+        for name in sources:
+            _require_kind(name, fields[places[name]].type, dtypes[name])
         parts = {name: [_cast(pa.nulls(0), name, dtypes[name])] for name in sources}
-        for batch in _batches(file, data, sorted(set(sources.values())), limit):
+        for batch in _batches(file, data, set(sources.values()), limit):
             for name, source in sources.items():
                 parts[name].append(_cast(batch.column(source), name, dtypes[name]))
         return {name: concatenate(each) for name, each in parts.items()}
 
 
-def _batches(file: pq.ParquetFile, data: bytes, names: list[str], limit: int) -> Iterator[Any]:
-    places = [n for n in range(len(file.schema)) if file.schema.column(n).path in names]
+def _batches(
+    file: pq.ParquetFile, data: bytes, names: Collection[str], limit: int
+) -> Iterator[Any]:
+    """Yields top-level columns in batches that are small enough to expand safely."""
+    leaves = {n: file.schema.column(n) for n in range(len(file.schema))}
+    # By index, since pyarrow takes a name with a dot for a nested column's too.
+    places = [n for n, leaf in leaves.items() if leaf.name == leaf.path and leaf.name in names]
     sizes = list(_page_sizes(data, places))
     too_large = TooLargeError(f"too large: its columns expand past {limit:,} bytes")
-    if sum(sizes) > limit:
+    # A column of fixed width takes that width in every row, null or not.
+    width = max([1, *(leaves[n].length for n in places)])
+    if sum(sizes) > limit or width > _MAX_FIXED_WIDTH:
         raise too_large
     # A dictionary can repeat a string in every row, but none is longer than its page.
-    step = max(1, min(_BATCH_ROWS, 4 * limit // max([1, *sizes])))
+    step = max(1, min(_BATCH_ROWS, 4 * limit // max([width, *sizes])))
     rows = size = 0
-    for batch in file.iter_batches(step, columns=names, use_threads=False):
+    for batch in file.reader.iter_batches(
+        step, range(file.num_row_groups), places, use_threads=False
+    ):
         rows += batch.num_rows
         size += sum(map(_expanded_bytes, batch.columns))
         if rows > MAX_ROWS or size > limit:
@@ -103,6 +108,14 @@ def _natural_dtype(kind: pa.DataType) -> np.dtype | None:
     return None
 
 
+def _require_kind(name: str, kind: pa.DataType, wanted: np.dtype) -> None:
+    found = _natural_dtype(kind)
+    if not pa.types.is_null(kind) and (found is None or found.hasobject != wanted.hasobject):
+        label = str(kind).partition("<")[0].partition("[")[0]  # The rest may quote the client.
+        need = "text" if wanted.hasobject else "numbers"
+        raise DataError(f"the column {name} holds {label}; the plan needs {need}")
+
+
 def _cast(array: pa.Array, name: str, dtype: np.dtype) -> Column:
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     if array.null_count:
@@ -117,7 +130,7 @@ def _cast(array: pa.Array, name: str, dtype: np.dtype) -> Column:
         # Even a safe cast to float32 makes a number that is too large infinite.
         if array.type != pa.float64() or (np.isinf(numbers) == np.isinf(array.to_numpy())).all():
             return numbers
-    raise DataError(f"the column {name} holds a number that is no {dtype}")
+    raise DataError(f"the column {name} holds a number that does not fit {dtype}")
 
 
 def _page_sizes(data: bytes, places: list[int]) -> Iterator[int]:
@@ -194,7 +207,7 @@ def _too_many_parts() -> TooLargeError:
 
 @contextlib.contextmanager
 def _as_damaged() -> Iterator[None]:
-    """Drops the library's words, which may quote a client's data."""
+    """Replaces Arrow's error messages, which may quote a client's data."""
     try:
         yield
     except MemoryError:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -20,24 +19,61 @@ from fedbeam.checkpoints.tensors import specs_of
 from fedbeam.compression import Buffer
 from fedbeam.errors import DataError, TooLargeError
 
-DTYPES: dict[str, np.dtype] = {
-    "BOOL": np.dtype("?"),
-    **{f"{kind.upper()}{8 * n}": np.dtype(f"<{kind}{n}") for kind in "ui" for n in (1, 2, 4, 8)},
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F32": np.dtype("<f4"),
-    "F64": np.dtype("<f8"),
-    "C64": np.dtype("<c8"),
+_NUMPY_NAMES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
 }
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_FORMAT_NAMES = {numpy_name: name for name, numpy_name in _NUMPY_NAMES.items()}
+_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
+"""The format's other dtypes. NumPy cannot view them, since their values share bytes."""
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    """Returns the dtype that NumPy or ml_dtypes has under this name, or raises DataError."""
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes  # It can take half a second, and most runs never need it.
+
+    if not hasattr(ml_dtypes, name):
+        raise DataError(f"the dtype {name} needs a newer version of the ml-dtypes package")
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+class _Dtypes(dict[str, np.dtype]):
+    """NumPy's dtypes by the format's names. Each is looked up when it is first needed."""
+
+    def __missing__(self, name: str) -> np.dtype:
+        return self.setdefault(name, numpy_dtype(_NUMPY_NAMES[name]))
+
+
+class _DtypeNames:
+    """The format's names by NumPy's dtypes."""
+
+    def __contains__(self, dtype: np.dtype) -> bool:
+        return dtype.name in _FORMAT_NAMES
+
+    def __getitem__(self, dtype: np.dtype) -> str:
+        return _FORMAT_NAMES[dtype.name]
+
+
+DTYPES, DTYPE_NAMES = _Dtypes(), _DtypeNames()
 METADATA = "__metadata__"
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SPARE_HEADER_BYTES, _HEADER_BYTES_PER_TENSOR = 1 << 20, 1024
 _MAX_NAME_LENGTH = 1000
-_MAX_KEPT_LAYOUTS = 4
+_MAX_CACHED_LAYOUTS = 4
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 48)]
 
@@ -49,7 +85,7 @@ class _Entry(msgspec.Struct):
 
 
 class Span(NamedTuple):
-    """Values of a vector that lie together in a file: `count` from `start` on, at `offset`."""
+    """A vector's `count` values from index `start`, stored back to back at byte `offset`."""
 
     start: int
     count: int  # type: ignore[assignment]
@@ -75,7 +111,9 @@ class _Layout:
             if len(name) > _MAX_NAME_LENGTH:  # Reasons for rejection quote names.
                 raise _malformed(f"a tensor's name is longer than {_MAX_NAME_LENGTH} characters")
             entry = _decode(raw, _Entry)
-            if entry.dtype not in DTYPES:
+            if entry.dtype in _PACKED:
+                raise DataError(f"{name} is {entry.dtype}. Save it with at least 8 bits a value")
+            if entry.dtype not in _NUMPY_NAMES:
                 raise _malformed(f"{name} has a dtype that fedbeam does not know")
             spec = self.specs[name] = TensorSpec(name, DTYPES[entry.dtype], entry.shape)
             start, stop = entry.data_offsets
@@ -92,7 +130,7 @@ class _Layout:
 
 
 class SafetensorsFile:
-    """A file whose header holds. Its tensors are views of the bytes that it was read from."""
+    """A file with a valid header. Its tensors are views of the bytes that it was read from."""
 
     squares: float
     """Of a file that was streamed, and so has only its header: its delta's sum of squares."""
@@ -119,11 +157,9 @@ class SafetensorsFile:
     def flat(self, names: tuple[str, ...]) -> np.ndarray:
         """Returns tensors end to end in one vector: a view, if they lie so in the file."""
         parts = [self.read(span) for span in self.spans(names)]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else np.concatenate(parts or [self.tensor(names[0]).ravel()])
-        )
+        if not parts:
+            return np.zeros(0, self.specs[names[0]].dtype)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def spans(self, names: tuple[str, ...]) -> list[Span]:
         """Returns where in `values` the vector of these tensors lies, in as few spans as can be."""
@@ -148,12 +184,15 @@ class SafetensorsFile:
 
 
 class SafetensorsReader:
-    """Opens files of about that many tensors, or of any number. Keep one for many files."""
+    """Opens files, and reuses the layouts of the last few. Keep one for many files.
+
+    `tensors` is about how many each should hold, which limits its header. 0 means any number.
+    """
 
     def __init__(self, tensors: int = 0) -> None:
         expected = _SPARE_HEADER_BYTES + _HEADER_BYTES_PER_TENSOR * tensors
         self._header_limit = expected if tensors else _MAX_HEADER_BYTES
-        self._kept: list[_Layout] = []
+        self._layouts: list[_Layout] = []
 
     def open(self, content: Buffer, checksum: bool = False, size: int = 0) -> SafetensorsFile:
         """Returns the file, with its checksum if that is wanted, or raises DataError.
@@ -169,10 +208,10 @@ class SafetensorsReader:
         # A copy, since what is kept of the header must outlast the file's buffer.
         entries = _decode(bytes(data[8 : 8 + length]), dict[str, msgspec.Raw])
         metadata = _decode(entries.pop(METADATA, b"null"), dict[str, str] | None) or {}
-        layout = next((kept for kept in self._kept if kept.entries == entries), None)
+        layout = next((each for each in self._layouts if each.entries == entries), None)
         if layout is None:
             layout = _Layout(entries)
-            self._kept = [layout, *self._kept[: _MAX_KEPT_LAYOUTS - 1]]
+            self._layouts = [layout, *self._layouts[: _MAX_CACHED_LAYOUTS - 1]]
         if size != 8 + length + layout.size:
             is_short = size < 8 + length + layout.size
             raise _malformed("it is truncated" if is_short else "other data follows its tensors")
@@ -182,7 +221,8 @@ class SafetensorsReader:
 
 
 def is_safetensors(content: Buffer) -> bool:
-    return content[8:9] == b"{"
+    """Whether a file starts with a length and a brace. Text has the brace at times, but no NUL."""
+    return content[8:9] == b"{" and 0 in content[4:8]
 
 
 def decode(content: Buffer) -> SafetensorsFile:
@@ -217,9 +257,9 @@ def allocate(
 
 
 def stored_order(specs: Mapping[str, TensorSpec]) -> list[str]:
-    """Returns the order in which the library stores tensors: the widest first, to align them."""
-    ranks = {dtype: rank for rank, dtype in enumerate(DTYPES.values())}
-    return sorted(specs, key=lambda n: (-specs[n].dtype.itemsize, -ranks[specs[n].dtype], n))
+    """Returns the names widest first, to align them. The library orders floats the same way."""
+    ranks = {name: rank for rank, name in enumerate(_FORMAT_NAMES)}
+    return sorted(specs, key=lambda n: (-specs[n].dtype.itemsize, -ranks[specs[n].dtype.name], n))
 
 
 def spans_within(spans: list[Span], start: int, stop: int) -> Iterator[Span]:

@@ -26,9 +26,9 @@ MAX_ROWS = 1 << 20
 
 _SEPARATORS = ",;\t|"
 _LINES_BEFORE_HEADER, _HEAD_CHARACTERS, _MAX_CELLS = 20, 1 << 18, 1 << 25
-_WHOLE = re.compile(r"([+-]?[0-9]{1,20})(?:[.,]0{1,2})?")
+_INTEGER = re.compile(r"([+-]?[0-9]{1,20})(?:[.,]0{1,2})?")
 _REAL = re.compile(r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)", re.I)
-_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _TOTALS = ("Total", "TOTAL", "Grand Total")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -36,7 +36,7 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 def open_table(content: Buffer, wanted: Mapping[str, TensorSpec] | None, limit: int) -> Report:
     """Returns the wanted columns of a Parquet or CSV file, in their dtypes.
 
-    With none wanted, it returns those that the file has.
+    If `wanted` is None, it returns all of the file's columns.
     """
     if content[:4] == b"PAR1":
         from fedbeam.formats.parquet import read_parquet
@@ -50,7 +50,7 @@ def open_table(content: Buffer, wanted: Mapping[str, TensorSpec] | None, limit: 
         shape = spec.shape if spec and spec.size == len(column) else (len(column),)
         specs[name] = TensorSpec(name, columns.dtype_of(column), shape)
     contents = {name: columns.to_content(column) for name, column in found.items()}
-    return Report.holding(specs, contents, crc32c(content))
+    return Report.from_contents(specs, contents, crc32c(content))
 
 
 def too_many_rows() -> TooLargeError:
@@ -58,19 +58,19 @@ def too_many_rows() -> TooLargeError:
 
 
 def find_columns(header: Sequence[str], names: Collection[str]) -> dict[str, int]:
-    """Returns each name's place. Case and spacing count only where they tell names apart."""
-    plain, places = list(map(_plain, header)), {}
+    """Returns each name's index. Without an exact match, case and spacing are ignored."""
+    plain, places = list(map(_normalize, header)), {}
     for name in names:
         found = [n for n, each in enumerate(header) if each == name] or [
-            n for n, each in enumerate(plain) if each == _plain(name) and header[n] not in names
+            n for n, each in enumerate(plain) if each == _normalize(name) and header[n] not in names
         ]
         if len(found) != 1:
-            raise DataError(f"the column {name} is {'there twice' if found else 'missing'}")
+            raise DataError(f"the column {name} {'appears twice' if found else 'is missing'}")
         places[name] = found[0]
     return places
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
@@ -88,7 +88,7 @@ def _read_csv(data: bytes, wanted: Mapping[str, TensorSpec] | None) -> dict[str,
     )
     cells: dict[str, list[str]] = {name: [] for name in places}
     lines: list[int] = []
-    width = max(n + 1 for n, name in enumerate(header) if name.strip())
+    width = max(n + 1 for n, name in enumerate(header) if name.strip() or n in places.values())
     try:
         for row in itertools.islice(reader, skipped + 1, None):
             if not "".join(row).strip() and (len(header) > 1 or not row):
@@ -107,8 +107,11 @@ def _read_csv(data: bytes, wanted: Mapping[str, TensorSpec] | None) -> dict[str,
     except csv.Error as error:
         cause = "a cell that is too long" if "limit" in str(error) else "a misplaced quote"
         raise DataError(f"line {reader.line_num} has {cause}") from None
-    dtypes = {name: wanted[name].dtype if wanted else _guess(cells[name]) for name in cells}
-    found = {name: _parse(cells.pop(name), name, dtypes[name], separator, lines) for name in dtypes}
+    dtypes = {name: wanted[name].dtype if wanted else _guess_dtype(cells[name]) for name in cells}
+    found = {
+        name: _parse_column(cells.pop(name), name, dtypes[name], separator, lines)
+        for name in dtypes
+    }
     if len(lines) > 2 and _ends_in_total(found.values()):
         raise DataError(f"line {lines[-1]} is the total of those above it. Delete that row")
     return {name: columns.from_array(array) for name, array in found.items()}
@@ -126,10 +129,10 @@ def _ends_in_total(table: Collection[np.ndarray]) -> bool:
 def _decode(data: bytes) -> str:
     if data.startswith(_WORKBOOKS):
         raise DataError("a workbook or a zip archive. Save the table as CSV UTF-8")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        if is_wide or b"\0" not in data[:4]:
-            return data.decode("utf-16" if is_wide else "utf-8-sig").removesuffix("\x1a")
+        if is_utf16 or b"\0" not in data[:4]:
+            return data.decode("utf-16" if is_utf16 else "utf-8-sig").removesuffix("\x1a")
     except UnicodeDecodeError:
         pass
     raise DataError(
@@ -139,11 +142,13 @@ def _decode(data: bytes) -> str:
 
 def _find_header(head: str, wanted: Collection[str] | None) -> tuple[str, int, list[str]]:
     """Returns the separator, how many rows come before the header, and the header."""
-    names = set(map(_plain, wanted or ()))
+    names = set(map(_normalize, wanted or ()))
 
     def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
         _, skipped, row = candidate
-        named = len(names.intersection(map(_plain, row))) if wanted else any(row)
+        named = (
+            len(names.intersection(map(_normalize, row))) if wanted else any(map(str.strip, row))
+        )
         return named, -skipped, len(row)
 
     candidates = (
@@ -168,7 +173,7 @@ def _first_rows(head: str, separator: str) -> Iterator[list[str]]:
         return
 
 
-def _guess(cells: list[str]) -> np.dtype:
+def _guess_dtype(cells: list[str]) -> np.dtype:
     if all(
         cell.removeprefix("-").isdigit() and cell.isascii() and len(cell) < 19 for cell in cells
     ):
@@ -176,7 +181,7 @@ def _guess(cells: list[str]) -> np.dtype:
     return np.dtype("f8") if all(map(_REAL.fullmatch, cells)) else STRING
 
 
-def _parse(
+def _parse_column(
     cells: list[str], name: str, dtype: np.dtype, separator: str, lines: list[int]
 ) -> np.ndarray:
     if dtype == STRING:
@@ -188,24 +193,29 @@ def _parse(
     cells = [cell.strip().replace("\u2212", "-") for cell in cells]
     if dtype.kind != "f":
         low, high, numbers = np.iinfo(dtype).min, np.iinfo(dtype).max, []
-        for row, match in enumerate(map(_WHOLE.fullmatch, cells)):
+        for row, match in enumerate(map(_INTEGER.fullmatch, cells)):
             if not match:
-                raise refuse(row, "no whole number in plain digits, without separators or units")
+                raise refuse(
+                    row, "not a whole number. Write digits only, with no separator or unit"
+                )
             numbers.append(int(match[1]))
             if not low <= numbers[-1] <= high:
                 raise refuse(row, f"beyond the range of {dtype}")
         return np.array(numbers, dtype)
 
-    # 1,234 and 1.234 say nothing of the decimal mark. The other cells, or the separator, may.
-    telling = "".join(cell for cell in cells if not _GROUPED.fullmatch(cell))
-    mark = "." if "." in telling else "," if "," in telling else "" if separator == ";" else "."
+    # 1,234 and 1.234 do not show which is the decimal mark. Other cells or the separator may.
+    clear = "".join(cell for cell in cells if not _AMBIGUOUS.fullmatch(cell))
+    mark = "." if "." in clear else "," if "," in clear else "" if separator == ";" else "."
     reals = np.empty(len(cells))
     for row, cell in enumerate(cells):
-        if _GROUPED.fullmatch(cell) and (not mark or mark not in cell):
-            raise refuse(row, "ambiguous: its mark may separate thousands or decimals")
+        if _AMBIGUOUS.fullmatch(cell) and (not mark or mark not in cell):
+            raise refuse(row, "ambiguous: its comma or point may mark thousands or decimals")
         if not _REAL.fullmatch(cell := cell.replace(",", ".") if mark == "," else cell):
-            raise refuse(row, "no number in plain digits, without separators or units")
+            raise refuse(row, "not a number. Write it with no thousands separator or unit")
         reals[row] = float(cell)
-        if abs(reals[row]) > np.finfo(dtype).max and math.isfinite(reals[row]):
-            raise refuse(row, f"beyond the range of {dtype}")
-    return reals.astype(dtype)
+    with np.errstate(over="ignore"):
+        reals = reals.astype(dtype)
+    for index in np.flatnonzero(np.isinf(reals)).tolist():
+        if "inf" not in cells[index].lower():
+            raise refuse(index, f"beyond the range of {dtype}")
+    return reals

@@ -13,7 +13,7 @@ _UNCLOSED = "the file is cut off, or its TFRecordWriter was never closed"
 
 
 def encode_record(record: bytes) -> bytes:
-    """Returns one record as it lies in a file. A file is such pieces end to end."""
+    """Returns one record with its length and checksums. A file is these end to end."""
     parts = (struct.pack("<Q", len(record)), record)
     return b"".join(part + _FOOTER.pack(mask(crc32c(part))) for part in parts)
 
@@ -22,7 +22,7 @@ def read_records(stored: bytes) -> list[bytes]:
     """Returns the records of a file, which gzip or zlib may have compressed.
 
     Raises:
-        DataError: The file is damaged, cut off or no TFRecord file.
+        DataError: The file is damaged, cut off or not a TFRecord file.
     """
     # A plain file can start with gzip's magic bytes, so the header's checksum decides.
     data = memoryview(stored if _length_at(stored, 0) is not None else _decompressed(stored))

@@ -1,6 +1,5 @@
 """An upload's tensors, whatever format the upload has."""
 
-import functools
 import re
 from collections.abc import Mapping
 from typing import Protocol
@@ -30,12 +29,12 @@ class Update(Protocol):
 
 
 class UploadReader:
-    """Opens uploads that nobody vouches for. Keep one for many files, on one thread.
+    """Opens untrusted uploads. Keep one for many files, on one thread.
 
     Args:
         tensors: About how many tensors each should hold, or 0 if that is unknown.
         limit: The most bytes that one may have, before or after it is decompressed.
-        columns: If uploads may be CSV or Parquet, the columns to read. Empty, it means them all.
+        columns: If uploads may be CSV or Parquet, the columns to read, or {} for all.
     """
 
     def __init__(
@@ -44,22 +43,15 @@ class UploadReader:
         limit: int = NO_LIMIT,
         columns: Mapping[str, TensorSpec] | None = None,
     ) -> None:
-        self._columns = columns
-        self._tensors, self._limit, self._checkpoints = tensors, limit, CheckpointReader(tensors)
-
-    @functools.cached_property
-    def _safetensors(self) -> SafetensorsReader:
-        return SafetensorsReader(self._tensors)
-
-    @functools.cached_property
-    def _reports(self) -> fcv1.ReportReader:
-        return fcv1.ReportReader()
+        self._limit, self._columns = limit, columns
+        self._checkpoints, self._safetensors = CheckpointReader(tensors), SafetensorsReader(tensors)
+        self._reports = fcv1.ReportReader()
 
     def open(self, stored: Buffer | DataError) -> Update:
         """Returns an upload's update. Any gzip comes off, and then the content picks the format.
 
         Raises:
-            DataError: The one that reading the upload came to, or the reason why it is unusable.
+            DataError: The upload is unusable, or `stored` is the error from reading it.
         """
         if isinstance(stored, DataError):
             raise stored
@@ -105,11 +97,13 @@ def is_pickle(content: Buffer) -> bool:
 
 
 def _name_other_format(content: Buffer) -> DataError | None:
-    unread = "a format that fedbeam does not read yet"
+    """Returns a better reason for rejection, if the file is of a kind that is never read."""
     if not content:
         return DataError("empty file")
     if is_pickle(content):
         return DataError("a pickle, which is never loaded. Use safetensors.torch.save_file")
     if re.match(rb"\s*\{", content) and re.search(rb'"encryptedPayload"', content):
-        return DataError(f"an encrypted upload (encryptedPayload), {unread}")
+        return DataError(
+            "an encrypted upload (encryptedPayload), a format that fedbeam does not read yet"
+        )
     return None

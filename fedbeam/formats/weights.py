@@ -4,13 +4,13 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fedbeam.errors import DataError
+from fedbeam.formats.safetensors import numpy_dtype
 
 Weights = Any
-"""A mapping of names to arrays, or a list of arrays. Either may hold more of both."""
+"""A mapping of names to arrays, or a list of arrays. They may be nested."""
 
 Structure = Any
 """The same containers as plain JSON, with each tensor's name in its place."""
@@ -22,7 +22,7 @@ def flatten(weights: Weights) -> tuple[dict[str, np.ndarray], Structure]:
     A name is the path to the tensor, joined by dots. The arrays may share memory with those given.
 
     Raises:
-        DataError: Something in `weights` is no array.
+        DataError: Something in `weights` is not an array.
     """
     tensors: dict[str, np.ndarray] = {}
 
@@ -56,19 +56,19 @@ def arrange(tensors: Mapping[str, np.ndarray], structure: Structure) -> Weights:
 
 
 def to_numpy(value: Any, name: str) -> np.ndarray:
-    """Returns an array of NumPy, PyTorch or JAX, on any device, as NumPy's."""
+    """Returns a NumPy, PyTorch or JAX array, from any device, as a NumPy array."""
     torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        dtype = getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None)
-        try:
-            if dtype is None:
-                return value.numpy(force=True)
-            # PyTorch does not know NumPy's bfloat16, so its bits go across as integers.
+    try:
+        if not (torch and isinstance(value, torch.Tensor)):
+            array = np.asarray(value)
+        elif (kind := str(value.dtype).removeprefix("torch.")).startswith(("bfloat", "float8")):
+            # PyTorch cannot give these to NumPy, so their bits go across as integers.
             bits = torch.int16 if value.element_size() == 2 else torch.int8
-            return value.detach().view(bits).numpy(force=True).view(dtype)
-        except (TypeError, RuntimeError) as error:
-            raise DataError(f"{name} cannot be read as an array: {error}") from None
-    array = np.asarray(value)
+            array = value.detach().view(bits).numpy(force=True).view(numpy_dtype(kind))
+        else:
+            array = value.numpy(force=True)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"{name} cannot be read as an array: {error}") from None
     if array.dtype.kind in "OSUmM":
         raise DataError(f"{name} is a {type(value).__name__}, not an array of numbers")
     return array.astype(array.dtype.newbyteorder("<")) if array.dtype.byteorder == ">" else array
@@ -81,7 +81,7 @@ def is_from_pytorch(weights: Weights) -> bool:
 
 
 def explain_missing(name: str, wanted: Collection[str], found: Collection[str]) -> str:
-    """Returns why a tensor is missing, naming any prefix that a wrapper has added or taken."""
+    """Returns why a tensor is missing, naming any prefix that a wrapper has added or removed."""
     added = (other.removesuffix(name) for other in found if other.endswith(f".{name}"))
     taken = (name[: at + 1] for at, letter in enumerate(name) if letter == ".")
     causes = [

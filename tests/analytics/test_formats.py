@@ -121,22 +121,23 @@ def test_a_table_may_have_no_rows():
 FAULTY = {
     "no-header": (CSV.partition("\n")[2], "a header that names word, count, seconds"),
     "missing": (CSV.replace("count", "total"), "count is missing"),
-    "twice": (CSV.replace("seconds", "count"), "count is there twice"),
+    "twice": (CSV.replace("seconds", "count"), "count appears twice"),
     "windows": (CSV.encode("cp1252"), "save it as CSV UTF-8"),
     "workbook": (b"PK\x03\x04" + bytes(50), "workbook"),
-    "thousands": (CSV.replace("3000", '"3,000"'), "count on line 4 is no whole number"),
-    "dotted-thousands": (CSV.replace("3000", "3.000"), "count on line 4 is no whole number"),
+    "thousands": (CSV.replace("3000", '"3,000"'), "count on line 4 is not a whole number"),
+    "dotted-thousands": (CSV.replace("3000", "3.000"), "count on line 4 is not a whole number"),
     "bare-comma": (CSV.replace("3000", "3,000"), "line 4 has 4 cells"),
     "ambiguous": ("word;count;seconds\ncafé;1;1.125\n", "seconds on line 2 is ambiguous"),
     "blank": (CSV.replace("3000", ""), "count on line 4 is empty"),
     "range": (CSV.replace("3000", str(2**31)), "beyond the range of int32"),
+    "infinite": (CSV.replace("0.5", "1e999"), "seconds on line 2 is beyond the range of float64"),
     "short": (CSV[:-3], "line 4 has 2 cells"),
     "quote": (CSV.replace("NA", '"NA'), "misplaced quote"),
     "total": (CSV + "Total,2999,3.625\n", "line 5 is the total"),
     "joined": (CSV + CSV, "line 5 repeats the header"),
     "rows": ("word,count,seconds" + "\n" * 4 * MAX_ROWS, "more than 1,048,576 rows"),
     "null": (as_parquet(TABLE | {"word": ["café", None, "b"]}), "word has missing values"),
-    "fraction": (as_parquet(TABLE | {"count": [1, 2, 77.5]}), "count holds a number that is no"),
+    "fraction": (as_parquet(TABLE | {"count": [1, 2, 77.5]}), "count holds a number that does not"),
     "numbers": (as_parquet(TABLE | {"word": [7, 7, 77]}), "word holds int64; the plan needs text"),
     "cut": (as_parquet(TABLE)[:-9], "truncated"),
 }
@@ -150,6 +151,21 @@ def test_a_faulty_table_names_the_cause_and_quotes_no_cell(name):
         read(data)
 
     assert not any(cell in str(caught.value) for cell in ("caf", "007", "77"))
+
+
+def test_a_table_with_a_brace_where_safetensors_has_one_is_a_table():
+    assert UploadReader(columns={}).open(b"key,sum\n{a},1\n").tensor("key").tolist() == [b"{a}"]
+
+
+def test_a_file_of_blanks_has_no_header():
+    with pytest.raises(DataError, match="CSV with a header"):
+        UploadReader(columns={}).open(b" \n")
+
+
+def test_the_largest_float32_is_read_as_it_is_printed():
+    reader = UploadReader(columns={"x": TensorSpec("x", np.dtype("f4"), (None,))})
+
+    assert reader.open(b"x\n3.4028235e+38\n").tensor("x") == np.finfo("f4").max
 
 
 def test_a_footer_that_would_abort_pyarrow_is_rejected():
@@ -166,6 +182,23 @@ def test_a_small_parquet_file_cannot_expand_past_the_limit(dictionary):
         read(data, limit=1 << 20)
 
 
+@pytest.mark.parametrize("width", [1 << 16, 1 << 22])
+def test_wide_nulls_cannot_expand_past_the_limit(width):
+    word = pa.chunked_array([pa.nulls(4, pa.binary(width))] * 10_000)  # Up to 168 GB in memory.
+    table = {"word": word, "count": np.ones(len(word), int), "seconds": np.ones(len(word))}
+
+    with pytest.raises(DataError, match="expand past 1,048,576 bytes"):
+        read(as_parquet(table), limit=1 << 20)
+
+
+def test_a_nested_column_is_not_read_for_a_name_with_a_dot():
+    reader = UploadReader(0, 1 << 16, {"a.b": TensorSpec("a.b", np.dtype("i8"), (None,))})
+
+    update = reader.open(as_parquet({"a": [{"b": {"c": [1] * 100_000}}], "a.b": [7]}))
+
+    assert update.tensor("a.b").tolist() == [7]
+
+
 def test_parquet_decimals_become_the_floats_that_their_digits_give_in_csv():
     digits = [f"{n / 100:.2f}" for n in range(-500, 5000, 7)]
     table = {"word": digits, "count": [1] * len(digits), "seconds": [*map(decimal.Decimal, digits)]}
@@ -177,7 +210,7 @@ def test_a_parquet_number_too_large_for_float32_does_not_become_infinity():
     reader = UploadReader(0, 1 << 20, {"key": TensorSpec("key", np.dtype("f4"), (None,))})
 
     assert reader.open(as_parquet({"key": [np.inf, 2]})).tensor("key").tolist() == [np.inf, 2]
-    with pytest.raises(DataError, match="key holds a number that is no float32"):
+    with pytest.raises(DataError, match="key holds a number that does not fit float32"):
         reader.open(as_parquet({"key": [1e300]}))
 
 

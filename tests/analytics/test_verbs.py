@@ -161,7 +161,7 @@ def test_inspect_judges_tables_and_savepoints(noisy, cli):
     junk = cli("inspect", noisy / "uploads" / "000001" / "junk.csv", "--run", noisy)
     savepoint = cli("inspect", noisy / "rounds" / "000001" / "savepoint.ckpt", "--plan", plan)
 
-    assert "count on line 2 is no whole number" in junk.out + junk.err
+    assert "count on line 2 is not a whole number" in junk.out + junk.err
     assert "would accept this savepoint" in savepoint.out
 
 
@@ -241,6 +241,7 @@ def test_the_example_finds_the_commonest_words_with_no_tensorflow(tmp_path):
 import runpy, sys
 from fedbeam.cli import run
 sys.modules["tensorflow"] = sys.modules["tensorflow_federated"] = None
+sys.modules["ml_dtypes"] = None  # It is slow to import.
 assert not run(["compile", "{ROOT}/examples/words.toml", "--out", "plan"])
 sys.argv = ["words.py", "plan", "run", "--devices", "300"]
 runpy.run_path("{ROOT}/examples/words.py", run_name="__main__")

@@ -1,3 +1,4 @@
+import collections
 import gzip
 import json
 import pickle
@@ -76,6 +77,7 @@ def test_a_pickle_is_never_loaded(tmp_path, cli):
         ({"model": {"w": floats(np.nan)}}, "w holds NaN"),
         ({"model": {"n": np.array(1)}}, "no floating-point values"),
         ({"model": {"w": "text"}}, "not an array of numbers"),
+        ({"model": {"w": collections.deque([[1], []])}}, "w cannot be read as an array"),
         ({"model": "/no/such/model"}, "does not exist"),
         ({"optimizer": "rmsprop"}, "Give one of sgd, adam"),
         ({"optimizer": "adam", "momentum": 0.9}, "--momentum does not go with the optimizer adam"),

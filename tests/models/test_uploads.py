@@ -2,10 +2,12 @@ import gzip
 import json
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import deserialize
 
 import fedbeam
 from fedbeam.errors import DataError
@@ -62,6 +64,7 @@ BAD = {
     "another round": saved(GOOD, num_examples=1, round=2),
     "too many metrics": saved(GOOD, num_examples=1, **{f"m{n}": n for n in range(5000)}),
     "do not fill its shape": by_hand({"a": entry([3], 0, 12), "b": entry([2**40], 12, 20)}),
+    "at least 8 bits": by_hand({"a": entry([40], 0, 20) | {"dtype": "F4"}}),
     "overlap": by_hand({"a": entry([3], 0, 12), "b": entry([2], 8, 16)}),
     "truncated": saved(GOOD, num_examples=1)[:-1],
     "its header has over": by_hand({}, length=2**62),
@@ -86,6 +89,20 @@ def test_each_bad_upload_is_rejected_alone_with_its_reason(start, optimizer):
         assert reason in result.rejected[f"c000{number % 9}-{number}"]
     assert mixed.savepoint() == clean.savepoint()
     assert fedbeam.replay(mixed.folder).ok
+
+
+@pytest.mark.parametrize("kind", ["e5m2", "e4m3fn", "e8m0fnu", "e4m3fnuz", "e5m2fnuz"])
+def test_each_float8_of_the_library_is_averaged_and_written_back(start, kind):
+    def values(*numbers):
+        return {"w": np.array(numbers, getattr(ml_dtypes, f"float8_{kind}"))}
+
+    run = start(values(1, 4))
+    run.upload_all([values(1, 8), values(1, 2), values(4, 2)])
+
+    run.round()
+
+    sent = run.folder.read("clients/000002/model.safetensors")
+    assert deserialize(sent) == deserialize(saved(values(2, 4)))
 
 
 def test_large_but_honest_uploads_count(start):

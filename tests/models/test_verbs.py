@@ -82,7 +82,7 @@ def test_a_run_goes_on_after_expire_and_under_watch(run, cli):
     assert [each.status for each in fedbeam.replay(run.folder).rounds] == ["expired"] * 2 + ["same"]
 
 
-def test_no_verb_imports_tensorflow(tmp_path):
+def test_no_verb_imports_tensorflow_or_ml_dtypes_for_a_float32_model(tmp_path):
     (tmp_path / "model").write_bytes(saved({"w": floats(0)}))
     (tmp_path / "run/uploads/000001").mkdir(parents=True)
     for client in "abc":
@@ -94,7 +94,7 @@ import sys
 from fedbeam.cli import run
 for line in sys.argv[1:]:
     assert run(line.split()) == 0, line
-assert "tensorflow" not in sys.modules
+assert not {"tensorflow", "ml_dtypes"} & set(sys.modules)
 """
     commands = [
         "init run --model model --min-clients 1",
