@@ -1,5 +1,6 @@
 """The parts of s3fs that have no public name."""
 
+import re
 from typing import Any
 
 import s3fs
@@ -15,8 +16,18 @@ class S3FileSystem(s3fs.S3FileSystem):
         bucket, _, name = path.removeprefix("s3://").partition("/")
         return bucket, name, None
 
+    async def get_s3(self, bucket: str | None = None) -> Any:
+        client = await super().get_s3(bucket)
+        client.meta.events.register("before-parse.s3.ListObjectsV2", _drop_dates, "fedbeam")
+        return client
+
     async def get_object(self, bucket: str, name: str) -> dict[str, Any]:
         """Returns the reply, whose body is unread. `cat_file` reads without a bound."""
         return await self._call_s3(
             "get_object", self.s3_additional_kwargs, self.req_kw, Bucket=bucket, Key=name
         )
+
+
+def _drop_dates(response_dict: dict[str, Any], **_: Any) -> None:
+    """Takes the dates out of a listing: parsing them is three quarters of its time."""
+    response_dict["body"] = re.sub(rb"<LastModified>[^<]*</LastModified>", b"", response_dict["body"])
