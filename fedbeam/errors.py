@@ -25,7 +25,7 @@ class DataError(FedbeamError, ValueError):
 
 
 class CheckpointError(DataError):
-    """Bytes are no checkpoint, or their tensors are not the ones asked for."""
+    """A file is not a checkpoint, or does not hold the tensors that are needed."""
 
 
 class TooLargeError(DataError):
@@ -37,7 +37,7 @@ class UnreadableError(DataError):
 
 
 class StorageError(FedbeamError):
-    """Storage failed, also when asked again."""
+    """Storage failed, even after retries."""
 
 
 class MissingFileError(StorageError):
@@ -101,7 +101,7 @@ class RoundClosedError(FedbeamError):
 
 
 class ServerError(FedbeamError):
-    """The server did something that asking again would not change."""
+    """The server's reply was wrong in a way that a retry would not change."""
 
 
 class RefusedError(ServerError):

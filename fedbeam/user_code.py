@@ -1,4 +1,4 @@
-"""Other people's Python code: its failures as errors of one line, and its functions as bytes."""
+"""Runs and pickles the user's own Python code, and reports its failures in one line."""
 
 import contextlib
 import functools
@@ -16,7 +16,8 @@ from typing import Any
 
 from fedbeam.errors import FedbeamError, UsageError
 
-_LIBRARIES = ("<", *map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parent}/")
+_INSTALLED = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+_LIBRARIES = ("<", *_INSTALLED, f"{Path(__file__).parent}/")
 _CACHED: Any = type(functools.cache(print))
 
 ONE_AT_A_TIME = threading.Lock()
@@ -34,7 +35,7 @@ def summarize_error(error: BaseException) -> str:
 
 
 def explain_error(error: BaseException, remedy: str) -> str:
-    """Returns the error's summary and the remedy, or the real cause where its text hides that."""
+    """Returns the error's summary and the remedy. One obscure TensorFlow error is reworded."""
     if "capture an EagerTensor" in str(error):
         return (
             "TensorFlow cannot put into a graph a lookup table, variable or Keras layer that was "
@@ -60,8 +61,8 @@ def running_user_code(what: str, raises: type[FedbeamError] = FedbeamError) -> I
 def pickle_function(function: Callable, with_its_module: bool = False) -> bytes:
     """Returns a function, even a lambda or a notebook's, as another process can load it.
 
-    `with_its_module` is for a machine that lacks the user's file: what the function uses of it goes
-    along.
+    With `with_its_module`, the parts of the user's file that the function uses are included, for a
+    machine that does not have that file.
     """
     import cloudpickle
 

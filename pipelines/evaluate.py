@@ -19,9 +19,9 @@ from fedbeam.runs import evaluations, records
 from fedbeam.runs.evaluations import Evaluation
 from fedbeam.runs.history import Rounds, select_savepoints
 from fedbeam.runs.run import Run
-from fedbeam.steps.check import Source, find_checkpoint, read_plan, read_source
 from fedbeam.steps.evaluate import Evaluator, evaluate_by_function, evaluation_state
 from fedbeam.steps.init import init_run
+from fedbeam.steps.sources import Source, find_checkpoint, read_plan, read_source
 from fedbeam.storage import Folder, Location, StorageOptions
 from fedbeam.transforms.evaluate import EvaluateByFunction, EvaluateRounds
 from fedbeam.user_code import pickle_function
@@ -46,7 +46,7 @@ def evaluate(
     name: str | None = None,
     phase: str | None = None,
     storage_options: StorageOptions = None,
-    on_setback: Callable[[str], None] = _LOG.warning,
+    on_warning: Callable[[str], None] = _LOG.warning,
     progress: Progress | None = None,
 ) -> list[Evaluation]:
     """Evaluates past rounds' models by a plan or a function, and stores the results with the run.
@@ -64,7 +64,7 @@ def evaluate(
         name: The results' name. They replace earlier ones of that name.
         phase: The plan's server phase, "v1" or "v2".
         storage_options: Arguments for the fsspec file system.
-        on_setback: Gets a line about each client that failed.
+        on_warning: Gets a line about each client that failed.
         progress: Called now and then with how many rounds are done, and how many there are.
 
     Raises:
@@ -78,11 +78,7 @@ def evaluate(
             f"Cannot name an evaluation {name!r}. Use up to 80 of A-Z, a-z, 0-9, ., _ and -."
         )
     opened = Run.open(run, storage_options)
-    if opened.config().task.analytics:
-        raise UsageError(
-            f"{opened} runs analytics, and has no model to evaluate. "
-            "See its result with `fedbeam status` or `fedbeam export`."
-        )
+    require_model(opened)
     if not (numbers := select_savepoints(opened, rounds)):
         return []
     if function is not None and all(each is None for each in (plan, data, checkpoint, clients)):
@@ -114,8 +110,16 @@ def evaluate(
                 workers=cores(),
                 folders=[opened.folder, folder],
             )
-        _report_failures(evaluator, numbers, folder, on_setback)
+        _report_failures(evaluator, numbers, folder, on_warning)
     return [evaluations.read_evaluation(opened, number, evaluator.name) for number in numbers]
+
+
+def require_model(run: Run) -> None:
+    if run.config().task.analytics:
+        raise UsageError(
+            f"{run} runs analytics, and has no model to evaluate. "
+            "See its result with `fedbeam status` or `fedbeam export`."
+        )
 
 
 def check_evaluation_plan(run: Run, plan: Source, data: Location, options: StorageOptions) -> None:
@@ -170,14 +174,14 @@ def _sample(scratch: Run, data: Folder, count: int | None, seed: int) -> list[Cl
 
 
 def _name(plan: Plan, data: Folder, sample: list[Client]) -> str:
-    """Returns a name that differs for another plan or sample, so that it replaces no result."""
+    """Returns a default name. It depends on the plan and sample, so other results are kept."""
     request = [records.sha256(plan.data), data.url, sorted(client.name for client in sample)]
     words = re.findall("[A-Za-z0-9]+", data.url.rpartition("/")[2][:60])
     return "-".join([*words, records.sha256(records.dump(request))[:6]])
 
 
 def _report_failures(
-    evaluator: Evaluator, rounds: list[int], data: Folder, on_setback: Callable[[str], None]
+    evaluator: Evaluator, rounds: list[int], data: Folder, on_warning: Callable[[str], None]
 ) -> None:
     errors, reported = {}, set()
     for round in rounds:
@@ -188,7 +192,7 @@ def _report_failures(
         for failure in outcome.failures.items():
             if failure not in reported:
                 reported.add(failure)
-                on_setback(f"Round {round}: client {failure[0]} failed: {failure[1]}")
+                on_warning(f"Round {round}: client {failure[0]} failed: {failure[1]}")
     if errors:
         first = min(errors)
         stored = " The other rounds' results are stored." if len(errors) < len(rounds) else ""

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Iterator
 
 from fedbeam.errors import BudgetError, FedbeamError, UsageError
-from fedbeam.pipelines.evaluate import Evaluate, check_evaluation_plan, evaluate
+from fedbeam.pipelines.evaluate import Evaluate, check_evaluation_plan, evaluate, require_model
 from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.runs.evaluations import Evaluation
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
-from fedbeam.steps.check import Source
+from fedbeam.steps.sources import Source
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.user_code import summarize_error
 
@@ -46,6 +46,7 @@ class EvaluationLoop:
                 "To evaluate while training, give --evaluate with a function, or else "
                 "--evaluate-plan with --evaluate-data."
             )
+        require_model(self.run)
         if self.every is not None and self.every < 1:
             raise UsageError(f"Cannot evaluate every {self.every} rounds. Give 1 or more.")
         if self.plan is not None and self.data is not None:
@@ -69,7 +70,7 @@ class EvaluationLoop:
                 self.options,
                 function=self.function,
                 storage_options=self.storage_options,
-                on_setback=self.on_warning,
+                on_warning=self.on_warning,
             )
         except Exception as error:  # Training matters more, whatever went wrong.
             cause = error if isinstance(error, FedbeamError) else f"{summarize_error(error)}."
@@ -89,7 +90,9 @@ class EvaluationLoop:
             if round == newest or not (stop and stop.is_set()):
                 try:
                     self.after(round)
-                except BaseException as error:  # A callback's, which the caller must see.
+                except (
+                    BaseException
+                ) as error:  # It comes from a callback, so the caller must see it.
                     failures.append(error)
 
         def report_and_queue(result: RoundResult) -> None:

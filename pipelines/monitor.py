@@ -12,15 +12,16 @@ from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
 from fedbeam.runs.stalls import ROUNDS_COMPARED, Stall, commit_time, spell_duration, stall_age
 from fedbeam.steps.spending import read_total
+from fedbeam.text import counted
 
 _SHORTEST_WAIT, _SHORTEST_REPEAT, _LONGEST_REPEAT = 1.0, 60.0, 3600.0
 
 
 class RoundMonitor:
-    """Watches over one run's rounds, from the open one on.
+    """Keeps a driver's metrics current from the open round on, and warns when one stalls.
 
     Args:
-        health: Where the metrics go. With `None`, what only a metric would show is not looked up.
+        health: Where the metrics go. With `None`, nothing is read from storage just for a metric.
     """
 
     def __init__(
@@ -65,8 +66,8 @@ class RoundMonitor:
         else:
             needs = f"past its deadline it needs {least:,} good ones. Check the clients"
         on_warning(
-            f"Round {self._round} has stalled. After {spell_duration(age)} it has {uploads:,} "
-            f"upload{'' if uploads == 1 else 's'}, and {needs}."
+            f"Round {self._round} has stalled. After {spell_duration(age)} it has "
+            f"{counted(uploads, 'upload')}, and {needs}."
         )
         with contextlib.suppress(StorageError):
             Stall(self._round, records.now()).write(self._run)
@@ -81,7 +82,7 @@ class RoundMonitor:
         self.show_config()
 
     def _count_late(self, newest: Commit) -> None:
-        """Counts a round's late uploads at its commit, and its stragglers at the next."""
+        """Counts the newest round's late uploads, and any more that the round before has got."""
         for commit, before in [*self._last_counted, (newest, 0)]:
             with contextlib.suppress(StorageError, RunError):  # They may have expired.
                 count = max(len(late_uploads(self._run, commit)), before)

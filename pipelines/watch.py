@@ -19,9 +19,9 @@ from fedbeam.runs import commits
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import count_clients, list_waiting
-from fedbeam.steps.check import Source
 from fedbeam.steps.round import open_config
 from fedbeam.steps.schedule import check_goal
+from fedbeam.steps.sources import Source
 from fedbeam.steps.spending import require_budget
 from fedbeam.steps.tasks import load_server_step
 from fedbeam.storage import Location, StorageOptions
@@ -51,7 +51,7 @@ def watch(
     on_warning: Callable[[str], None] = _LOG.warning,
     stop: threading.Event | None = None,
 ) -> int:
-    """Runs each round once it has enough uploads, and goes on after failures that may pass.
+    """Runs each round once it has enough uploads, and retries after temporary failures.
 
     Args:
         run: The run's folder.
@@ -79,7 +79,8 @@ def watch(
         BudgetError: The next round would pass the run's privacy budget.
         ListenError: The address for metrics cannot be used.
     """
-    opened, health = Run.open(run, storage_options), None if metrics_port is None else Health()
+    opened = Run.open(run, storage_options)
+    health = None if metrics_port is None else Health()
     watcher = Watcher(opened, goal, deadline, options, health=health)
     on_round, on_evaluation = follow(opened, tensorboard, on_warning, on_round, on_evaluation)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
@@ -112,7 +113,7 @@ class Watcher:
         self.run, self.goal = run, goal
         self._deadline, self._options, self._clock = deadline, options, clock
         self._seen: dict[str, tuple] = {}
-        self._fell_short: dict[str, tuple] | None
+        self._failed_uploads: dict[str, tuple] | None
         self._open(commits.open_round(run))
         self._monitor = RoundMonitor(run, self.round, goal, deadline, health)
         self._uploads = 0
@@ -161,7 +162,7 @@ class Watcher:
         return None
 
     def due(self) -> bool:
-        """Whether to call `finish_round` now. Never for uploads that have already fallen short."""
+        """Whether to call `finish_round` now. It is not if the same uploads have just failed."""
         if self.run.is_committed(self.round):
             return True
         self._seen = list_waiting(self.run, self.round, versions=True)
@@ -169,14 +170,14 @@ class Watcher:
         self._monitor.health.set(open_round_uploads=self._uploads)
         overdue = self._deadline is not None and self._clock() - self._opened >= self._deadline
         needed = max(self._config.settings.min_clients, 0 if overdue else self.goal)
-        return self._uploads >= needed and self._seen != self._fell_short
+        return self._uploads >= needed and self._seen != self._failed_uploads
 
     def finish_round(self) -> RoundResult:
         """Runs the open round, unless a rival has, and opens the next."""
         try:
             result = run_round(self.run.folder, self.round, options=self._options)
         except (NotReadyError, RoundError):
-            self._fell_short = self._seen
+            self._failed_uploads = self._seen
             raise
         self._open(self.round + 1)
         self._monitor.committed(result)
@@ -188,12 +189,12 @@ class Watcher:
     def _follow_config(self) -> None:
         """Takes up a change of the run's config, and raises BudgetError if no round is left."""
         config = open_config(self.run, self.round)
-        if config != self._config:  # Uploads that fell short may do now.
-            self._config, self._fell_short = config, None
+        if config != self._config:  # The uploads that failed may be enough now.
+            self._config, self._failed_uploads = config, None
             self._monitor.show_config()
         if config.task.noise:
             require_budget(self.run, self.round)
 
     def _open(self, round: int) -> None:
         self.round, self._opened = round, self._clock()
-        self._fell_short = None
+        self._failed_uploads = None

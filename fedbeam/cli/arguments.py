@@ -12,13 +12,13 @@ _SECONDS = {
     **dict.fromkeys(["h", "hour", "hours"], 3600),
     **dict.fromkeys(["d", "day", "days"], 86400),
 }
-# Under such a key, digits are text.
+# The value of such a key stays text, even if it is all digits.
 _CREDENTIAL = re.compile("key|secret|token|pass|project")
 _NOT_KEYWORDS = ("command", "parser", "json")
 
 
 def keywords(arguments: argparse.Namespace, *without: str) -> dict[str, Any]:
-    """Returns the flags as arguments of the command's function, less those that shape output."""
+    """Returns the flags as keywords for the command's function, except --json and `without`."""
     return {
         "options" if name == "beam_options" else name: value
         for name, value in vars(arguments).items()
@@ -73,6 +73,14 @@ def add_schedule(parser: argparse.ArgumentParser) -> None:
         help="this long after a round opens, start it as soon as it has --min-clients uploads",
     )
     parser.add_argument("--rounds", type=positive, metavar="N", help="exit after N more rounds")
+
+
+def add_train(group: Any) -> None:
+    group.add_argument(
+        "--train",
+        metavar="FILE.py:NAME",
+        help="train(weights, config), which returns the weights, a number of examples and metrics",
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

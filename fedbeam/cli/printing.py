@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import io
 import json
 import sys
@@ -20,17 +21,20 @@ def note(*lines: str) -> None:
 
 
 def say_json(value: Any) -> None:
-    print(json.dumps(value, indent=1, allow_nan=False))
+    """Prints strict JSON, in which a dataclass is an object, and NaN or infinity is null."""
+    text = json.dumps(value, default=dataclasses.asdict)
+    print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1))
+
+
+def say_csv(rows: Iterable[Sequence[object]]) -> None:
+    """Prints CSV in which no cell is a formula to a spreadsheet."""
+    say(*map(_csv_line, rows))
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_size(count: float) -> str:
@@ -70,11 +74,6 @@ def _write(stream: TextIO, lines: Iterable[str]) -> None:
     for line in lines:
         stream.write(printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
     stream.flush()
-
-
-def say_csv(rows: Iterable[Sequence[object]]) -> None:
-    """Prints CSV in which no cell is a formula to a spreadsheet."""
-    say(*map(_csv_line, rows))
 
 
 def _csv_line(row: Sequence[object]) -> str:

@@ -32,12 +32,12 @@ _GENERAL: _Numbers = {
 _FOR_MODELS: _Numbers = {
     flag: (float, "X", meaning)
     for flag, meaning in {
-        "--tolerate": "the share of liars that trimmed-mean and krum withstand (default: 0.2)",
-        "--learning-rate": "the server's (default: 1 for sgd, and otherwise 0.01)",
+        "--tolerate": "the share of bad clients, for trimmed-mean and krum (default: 0.2)",
+        "--learning-rate": "the server's step size (default: 1 for sgd, and otherwise 0.01)",
         "--momentum": "for sgd (default: 0)",
-        "--beta1": "how slowly the mean of the deltas is forgotten (default: 0.9; 0 for adagrad)",
-        "--beta2": "the same for their squares, in adam and yogi (default: 0.99)",
-        "--tau": "added to the root of those squares (default: 0.001)",
+        "--beta1": "the decay rate of the deltas' running mean (default: 0.9; 0 for adagrad)",
+        "--beta2": "the decay rate of their squares, in adam and yogi (default: 0.99)",
+        "--tau": "added to the square root in the denominator (default: 0.001)",
         "--clip": "scale each delta down to this L2 norm",
     }.items()
 }
@@ -83,13 +83,13 @@ def add_settings(parser: argparse.ArgumentParser, is_new: bool) -> tuple[Any, An
 
     model = parser.add_argument_group("for a model")
     model.add_argument(
-        "--optimizer", type=str.lower, choices=OPTIMIZERS, help="the server's (default: sgd)"
+        "--optimizer", type=str.lower, choices=OPTIMIZERS, help="on the server (default: sgd)"
     )
     model.add_argument(
         "--aggregate",
         type=lambda text: text.lower().replace("_", "-"),
         choices=AGGREGATES,
-        help="how the deltas become one; all but the mean withstand liars (default: mean)",
+        help="how the deltas become one; all but the mean withstand bad clients (default: mean)",
     )
     add_numbers(model, _FOR_MODELS)
     model.add_argument(
@@ -128,7 +128,7 @@ def add_settings(parser: argparse.ArgumentParser, is_new: bool) -> tuple[Any, An
         nargs="*",
         action="extend",
         metavar="A,B",
-        help="tensors that are one, and so get one noise (default: found in the model)",
+        help="tied tensors, which must get the same noise (default: found in the model)",
     )
     return model, plan
 
@@ -140,16 +140,16 @@ def add_budget(group: Any) -> None:
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the flags as the arguments of `init_run` or `configure`."""
-    given = {k: v for k, v in vars(arguments).items() if k not in ("command", "parser", "json")}
+    given = shared.keywords(arguments)
     if arguments.client_config:
         given["client_config"] = _client_config(arguments.client_config)
     return given
 
 
 def parse_value(text: str) -> Any:
-    """Returns what the text is as JSON or as Python, or else the text itself."""
+    """Returns the text parsed as JSON or as a Python literal, or else the text itself."""
     for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
             return parse(text.strip())
     return text
 

@@ -1,4 +1,4 @@
-"""Sets up a process that runs one command. None of this suits a process that is the user's own."""
+"""Sets up the process for one command. A library call must do none of this."""
 
 import argparse
 import atexit
@@ -16,6 +16,7 @@ from fedbeam.cli import user_warnings
 
 # Beam imports these where they are installed, for its cloud connectors.
 _UNUSED_BY_DIRECT_JOBS = ("apitools", "azure", "boto3", "google.api_core")
+_NAMING_USER_CODE = ("source", "train", "function", "evaluate")
 _OPEN_FILES = 65_536
 
 
@@ -37,7 +38,7 @@ def prepare_process(arguments: argparse.Namespace) -> None:
     atexit.register(gc.freeze)  # Collecting TensorFlow's objects would delay the exit by a second.
     # Our sessions do not use oneDNN. Where it is off, they need not rewrite graphs to avoid it.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    runs_user_code = any(getattr(arguments, name, None) for name in ("source", "train", "function"))
+    runs_user_code = any(getattr(arguments, name, None) for name in _NAMING_USER_CODE)
     flags = getattr(arguments, "beam_options", ())
     is_direct = all(flag.startswith("--direct_") for flag in flags)
     wrappers = {
@@ -87,7 +88,7 @@ def _importing_quickly(unused: Iterable[str] = ()) -> Iterator[None]:
     try:
         yield
     finally:
-        # This makes the new objects old, where each younger generation would scan them once.
+        # Moves the new objects to the oldest generation, so that no young collection scans them.
         gc.freeze()
         gc.unfreeze()
         if collecting:

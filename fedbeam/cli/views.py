@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fedbeam.cli.printing import byte_size, counted, metric_value, say, table
-from fedbeam.reporting.display import by_interest, main_metrics
-from fedbeam.reporting.privacy import describe_total
+from fedbeam.cli.printing import byte_size, metric_value, say, table
+from fedbeam.reporting.display import by_interest, describe_total, main_metrics
+from fedbeam.text import counted, shortened
 
 if TYPE_CHECKING:
     from fedbeam.privacy.accounting import Total
@@ -19,19 +19,14 @@ if TYPE_CHECKING:
     from fedbeam.runs.evaluations import Evaluation
     from fedbeam.runs.history import RoundResult
 
-_REJECTIONS_SHOWN = 5
-
-
 _UPLOAD_COLUMNS = ("client", "verdict", "bytes", "reason")
-
-
-_METRICS_SHOWN, _REASONS_SHOWN, _CONCERNS_SHOWN = 4, 10, 5
-_CHANGES_SHOWN = 10
+_METRICS_SHOWN, _REJECTIONS_SHOWN, _REASONS_SHOWN = 4, 5, 10
+_CONCERNS_SHOWN, _CHANGES_SHOWN = 5, 10
 _WIDEST_CELL, _WIDEST_LINE, _WIDEST_BAR = 32, 300, 30
 
 
 def say_round(result: "RoundResult") -> None:
-    """Prints what a round came to, for every command that runs one."""
+    """Prints a round's result."""
     say(*round_lines(result))
 
 
@@ -43,10 +38,10 @@ def round_lines(result: "RoundResult") -> list[str]:
     rows += [(name, metric_value(value)) for name, value in result.metrics.items()]
     if result.commit.spent:
         rows.append(("privacy", describe_total(result.commit.spent.total)))
-    return [_round_line(result), *table([*rows, *file_rows(result)], indent="  ")]
+    return [_round_heading(result), *table([*rows, *file_rows(result)], indent="  ")]
 
 
-def _round_line(result: "RoundResult") -> str:
+def _round_heading(result: "RoundResult") -> str:
     counts = result.commit.counts
     state = "was already committed" if result.already_done else "committed"
     excluded = f", {counts.excluded:,} excluded" if counts.excluded else ""
@@ -80,7 +75,7 @@ def upload_lines(found: "RoundUploads") -> Iterator[str]:
     if found.result is None:
         yield f"Round {found.round} is open, with {counted(len(found.uploads or ()), 'upload')}."
     else:
-        yield _round_line(found.result)
+        yield _round_heading(found.result)
         metrics = found.result.metrics
         yield from table(((name, metric_value(metrics[name])) for name in metrics), indent="  ")
     if found.uploads is None:
@@ -99,10 +94,8 @@ def upload_rows(found: "RoundUploads") -> Iterator[Sequence[object]]:
 
 
 def uploads_json(found: "RoundUploads") -> dict[str, Any]:
-    heading, *rows = upload_rows(found)
-    uploads = [dict(zip(heading, row, strict=True)) for row in rows]
     facts = round_json(found.result) if found.result else {"round": found.round}
-    return facts | {"uploads": None if found.uploads is None else uploads}
+    return facts | {"uploads": found.uploads}
 
 
 def outlier_lines(found: "Outliers", run: str) -> Iterator[str]:
@@ -148,7 +141,7 @@ def outlier_rows(found: "Outliers") -> Iterator[Sequence[object]]:
 
 
 def _shell_word(text: str) -> str:
-    """Returns the text quoted for a shell, which reads escapes back only within $'...'."""
+    """Returns the text quoted for a shell. Unprintable text needs the form $'...'."""
     if text.isprintable():
         return shlex.quote(text)
     spelt = os.fsencode(text).decode("latin-1").encode("unicode_escape").decode()
@@ -164,7 +157,7 @@ def status_lines(status: "Status") -> Iterator[str]:
     if parent := status.info.parent:
         yield f"Forked from {parent.url} after round {status.info.first_round}"
     sections = [
-        _round_lines(status) if status.rounds else ["No round is committed yet."],
+        _history_lines(status) if status.rounds else ["No round is committed yet."],
         change_lines(status.changes[-_CHANGES_SHOWN:]),
         privacy_lines(status.privacy),
         [f"Round {each.round}: {each.text}" for each in status.concerns[-_CONCERNS_SHOWN:]],
@@ -214,12 +207,12 @@ def status_json(status: "Status") -> dict[str, Any]:
         "round": status.round,
         "rounds": rounds,
         "waiting": status.waiting,
-        "privacy": status.privacy and dataclasses.asdict(status.privacy),
-        "changes": list(map(dataclasses.asdict, status.changes)),
+        "privacy": status.privacy,
+        "changes": status.changes,
         "opened_at": status.opened_at,
-        "concerns": list(map(dataclasses.asdict, status.concerns)),
-        "evaluations": list(map(dataclasses.asdict, status.evaluations)),
-        "results": list(map(dataclasses.asdict, status.results)),
+        "concerns": status.concerns,
+        "evaluations": status.evaluations,
+        "results": status.results,
     }
 
 
@@ -232,7 +225,9 @@ def history_rows(status: "Status") -> Iterator[Sequence[object]]:
         metrics.setdefault(each.round, {}).update(named)
         evaluated.update(named)
     names += by_interest(evaluated)
-    counts = ("accepted", "rejected", "excluded", *_krum_counts(status))
+    counts = ["accepted", "rejected", "excluded"]
+    if any(each.commit.counts.left_out for each in status.rounds):
+        counts.append("left_out")
     facts = ("seconds", "moved", "committed_at")
     columns = (*counts, "late", *facts)
     yield ("round", *columns, *names)
@@ -249,34 +244,28 @@ def history_rows(status: "Status") -> Iterator[Sequence[object]]:
         )
 
 
-def _krum_counts(status: "Status") -> list[str]:
-    return ["left_out"] if any(each.commit.counts.left_out for each in status.rounds) else []
-
-
-def _shortened(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 3]}..."
-
-
-def _round_lines(status: "Status") -> list[str]:
-    names = main_metrics((each.metrics for each in status.rounds), _METRICS_SHOWN)
-    for_krum = _krum_counts(status)
+def _history_lines(status: "Status") -> list[str]:
+    commits = [each.commit for each in status.rounds]
     changed = {each.round for each in status.changes}
+    columns: dict[str, list[object]] = {
+        "round": [f"{c.round}*" if c.round in changed else c.round for c in commits],
+        "accepted": [c.counts.accepted for c in commits],
+        "left out": [c.counts.left_out for c in commits],
+        "rejected": [c.counts.rejected for c in commits],
+        "late": ["-" if status.late[c.round] is None else status.late[c.round] for c in commits],
+        "time": [f"{c.seconds or 0:.2f} s" for c in commits],
+        "moved": ["-" if c.moved is None else f"{c.moved:.3g}" for c in commits],
+    }
+    if not any(columns["left out"]):  # Only Krum leaves uploads out.
+        del columns["left out"]
+    if set(columns["moved"]) == {"-"}:  # There is no model, as in analytics.
+        del columns["moved"]
+    names = main_metrics((each.metrics for each in status.rounds), _METRICS_SHOWN)
     rows = [
-        (
-            f"{each.round}*" if each.round in changed else each.round,
-            each.accepted,
-            *(getattr(each.commit.counts, count) for count in for_krum),
-            each.commit.counts.rejected,
-            "-" if status.late[each.round] is None else status.late[each.round],
-            f"{each.commit.seconds or 0:.2f} s",
-            "-" if each.commit.moved is None else f"{each.commit.moved:.3g}",
-            *_cells(each.metrics, names),
-        )
-        for each in status.rounds
+        (*facts, *_cells(each.metrics, names))
+        for each, *facts in zip(status.rounds, *columns.values(), strict=True)
     ]
-    counts = ("accepted", *(count.replace("_", " ") for count in for_krum), "rejected", "late")
-    heading = ("round", *counts, "time", "moved", *names.values())
-    lines = table([heading, *rows])
+    lines = table([(*columns, *names.values()), *rows])
     if any(r.rejected is not None and status.late[r.round] is None for r in status.rounds):
         lines.append("Not every round was searched for late uploads. For one, add --round N.")
     if expired := [each.round for each in status.rounds if each.rejected is None]:
@@ -286,7 +275,7 @@ def _round_lines(status: "Status") -> list[str]:
 
 def _group_lines(groups: "LargestGroups") -> list[str]:
     rows = [
-        (*(_shortened(cell, _WIDEST_CELL) for cell in cells), "#" * round(_WIDEST_BAR * share))
+        (*(shortened(cell, _WIDEST_CELL) for cell in cells), "#" * round(_WIDEST_BAR * share))
         for cells, (share, _) in zip(groups.cells(), groups.bars(), strict=True)
     ]
     lines = table([(*groups.keys, *groups.sums, ""), *rows], indent="  ") if rows else []
@@ -295,15 +284,15 @@ def _group_lines(groups: "LargestGroups") -> list[str]:
 
 def _rejection_lines(groups: Sequence["Rejections"]) -> list[str]:
     rows = [
-        (each.count, each.last_round, _shortened(each.clients[-1], _WIDEST_CELL), each.reason)
+        (each.count, each.last_round, shortened(each.clients[-1], _WIDEST_CELL), each.reason)
         for each in groups[:_REASONS_SHOWN]
     ]
     lines = table([("rejected", "last in round", "such as", "reason"), *rows]) if rows else []
     if others := groups[_REASONS_SHOWN:]:
         count = sum(each.count for each in others)
         lines.append(f"and {count:,} more, for {counted(len(others), 'other reason')}")
-    return [_shortened(line, _WIDEST_LINE) for line in lines]
+    return [shortened(line, _WIDEST_LINE) for line in lines]
 
 
 def _cells(metrics: dict[str, Any], names: dict[str, str]) -> list[str]:
-    return [_shortened(metric_value(metrics.get(name, "-")), _WIDEST_CELL) for name in names]
+    return [shortened(metric_value(metrics.get(name, "-")), _WIDEST_CELL) for name in names]

@@ -23,7 +23,7 @@ from fedbeam.formats.tables import MAX_ROWS
 from fedbeam.privacy.calibration import NO_NOISE
 from fedbeam.protos import plan_pb2 as pb
 from fedbeam.protos import tensors_pb2
-from fedbeam.steps.check import read_source
+from fedbeam.steps.sources import read_source
 from fedbeam.storage import Location, StorageOptions, open_folder
 
 _PARAMETERS = "intermediate_state/0"

@@ -1,8 +1,11 @@
-"""Prepares metrics and names to be shown: numbers to draw, short names and safe text."""
+"""Prepares metrics and privacy totals to be shown: numbers to draw, short names and words."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
+
+from fedbeam.privacy.accounting import MOST_ROUNDS, Total, round_up
+from fedbeam.text import counted
 
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
@@ -13,7 +16,7 @@ _BOOKKEEPING = re.compile(r"total_rounds|(num_batches|update_non_finite)\Z")
 
 
 def curves(value: Any) -> dict[str, float]:
-    """Returns a metric's numbers, by the suffix that tells them apart. Text has none."""
+    """Returns the numbers to draw for a metric's value, each under a suffix for its label."""
     elements = list(_flattened(value))
     if not elements or any(isinstance(e, str) and e not in _NON_FINITE for e in elements):
         return {}
@@ -45,10 +48,34 @@ def by_interest(names: Iterable[str]) -> list[str]:
 
 
 def main_metrics(rounds: Iterable[dict[str, Any]], count: int) -> dict[str, str]:
-    """Returns the names of these rounds' most telling metrics, each with a short form."""
+    """Returns the names of these rounds' most important metrics, each with a short form."""
     names = by_interest(name for metrics in rounds for name in metrics)
     names = [n for n in names if not _BOOKKEEPING.search(n)] or names
     return {name: _short_name(name, names[:count]) for name in names[:count]}
+
+
+def spell_epsilon(epsilon: float) -> str:
+    """Returns an epsilon as text, rounded up to four digits."""
+    return f"{round_up(epsilon, 4):g}"
+
+
+def describe_total(total: Total) -> str:
+    """Returns what a run has spent of its privacy budget, and has left, as one line."""
+    if total.epsilon is None:
+        return f"no epsilon is known, as {total.no_bound}"
+    parts = [f"epsilon {spell_epsilon(total.epsilon)} at delta {total.delta:g}"]
+    if total.max_participations:
+        parts.append(f"a client may be in {counted(total.max_participations, 'round')}")
+    if total.max_epsilon is None:
+        return "; ".join([*parts, "no budget"])
+    left = "any number of rounds"
+    if total.rounds_left is not None:
+        left = counted(total.rounds_left, "round")
+    least = "at least " if total.rounds_left == MOST_ROUNDS else ""
+    parts.append(f"{least}{left} left in the budget of {total.max_epsilon:g}")
+    if total.limited_by_delta:
+        parts.append("more rounds need a higher --delta, as their deltas add up")
+    return "; ".join(parts)
 
 
 def _short_name(name: str, names: Collection[str]) -> str:

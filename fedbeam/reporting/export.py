@@ -15,11 +15,11 @@ from fedbeam.formats.update import read_tensors
 from fedbeam.formats.weights import Weights
 from fedbeam.reporting.inspection import decode_file
 from fedbeam.reporting.tensorboard import EventFiles
+from fedbeam.runs import paths
 from fedbeam.runs.history import read_savepoint, select_savepoints
 from fedbeam.runs.run import Run
-from fedbeam.steps.tasks import load_server_step
 from fedbeam.steps.weights import RoundWeights, read_weights
-from fedbeam.storage import Location, StorageOptions, read_file
+from fedbeam.storage import Folder, Location, StorageOptions, read_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,8 @@ def load_weights(
     """Returns a round's model as NumPy arrays.
 
     A model run gives them in the form and dtypes that it was started with. A plan gives a list: its
-    trainable weights in their own order, then its other weights.
+    trainable weights in their own order, then its other weights. PyTorch takes them with
+    `net.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})`.
 
     Args:
         run: The run's folder, as a path or URL.
@@ -131,7 +132,7 @@ def export(
     With `tensorboard`, it also writes the run's history to that folder, and `out` may be left out.
 
     Raises:
-        UsageError: `out` has no ending that suits the run, or cannot hold these weights.
+        UsageError: `out` has the wrong ending, cannot hold these weights, or is a file of the run.
         RunError: The file would give away a noise seed.
     """
     if out is None and tensorboard is None:
@@ -155,12 +156,12 @@ def _export_file(opened: Run, out: Location, round: int | None, table: str | Non
     if encode is None:
         raise UsageError(f"Cannot tell the format of {out}. End it with .safetensors or .npz.")
     number, weights = _read(opened, round)
-    if weights.is_whole_state and load_server_step(opened).keeps_seed_in_state:
+    if weights.may_hold_seed:
         raise RunError(
             f"The plan of {opened} marks no model_weights, and its state holds a noise seed that "
             "would undo the noise. Pick the model's tensors from fedbeam.load_savepoint."
         )
-    target, tensors = opened.open_beside(out), weights.tensors
+    target, tensors = _target(opened, out), weights.tensors
     target.write(
         "", encode(dict(zip(weights.file_names, tensors.values(), strict=True)), weights.metadata)
     )
@@ -175,10 +176,18 @@ def _export_table(
     encode = {"csv": results.encode_csv, "parquet": results.encode_parquet}.get(ending)
     if encode is None:
         raise UsageError(f"The result of {run} is a table. End {out} with .csv or .parquet.")
-    result, target = results.read_result(run, round), run.open_beside(out)
+    result, target = results.read_result(run, round), _target(run, out)
     table = results.pick_table(result, column)
     target.write("", encode(table))
     return Exported(str(target), result.round, {name: name for name in table})
+
+
+def _target(run: Run, out: Location) -> Folder:
+    target = run.open_beside(out)
+    inside = run.folder.relative_path(target) or ""
+    if inside.partition("/")[0] in paths.OWN and target.exists(""):
+        raise UsageError(f"{out} is one of the run's own files. Export to another path.")
+    return target
 
 
 def _read(run: Run, round: int | None) -> tuple[int, RoundWeights]:
@@ -199,7 +208,10 @@ def _npz(weights: dict[str, np.ndarray], _metadata: dict[str, str]) -> Buffer:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, weight in weights.items():
-            is_unknown = weight.dtype.name.startswith(("bfloat", "float8"))  # To NumPy's format.
+            if weight.dtype.name.startswith(
+                ("bfloat", "float8")
+            ):  # An .npy file cannot hold these.
+                weight = weight.astype("f4")
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, weight.astype("f4") if is_unknown else weight, allow_pickle=False)
+                np.save(member, weight, allow_pickle=False)
     return file.getbuffer()

@@ -1,4 +1,4 @@
-"""What a long-running driver tells its monitoring: Prometheus metrics, and whether it is well.
+"""What a long-running driver tells its monitoring: Prometheus metrics, and a health check.
 
 Every label comes from a fixed list, so no client's name or text can reach a metric.
 """
@@ -115,7 +115,7 @@ class Health:
         self._errors.labels(kind).inc()
 
     def failed(self, error: Exception) -> None:
-        """Counts a failed try at a round. One that uploads cannot mend lasts until `succeeded`."""
+        """Counts a failed try at a round. After a storage or job error, /healthz fails."""
         kind = next((kind for each, kind in _FAILURES.items() if isinstance(error, each)), "round")
         self._errors.labels(kind).inc()
         self._failure = kind if kind in ("storage", "job") else None

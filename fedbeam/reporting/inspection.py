@@ -6,17 +6,21 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from fedbeam.checkpoints.tensors import TensorDifference, compare, require_specs
-from fedbeam.engine.plans import Plan, open_plan
+from fedbeam.compression import gunzip
+from fedbeam.engine.plans import Plan
 from fedbeam.engine.validation import validate
-from fedbeam.errors import CheckpointError, DataError, MissingFileError, UsageError
+from fedbeam.errors import CheckpointError, DataError, UsageError
 from fedbeam.formats.update import UploadReader, open_upload
+from fedbeam.protos import plan_pb2
 from fedbeam.runs.config import Settings
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import clients_in
+from fedbeam.steps.sources import read_plan, read_source
 from fedbeam.steps.tasks import load_task, plan_task
-from fedbeam.storage import Location, StorageOptions, read_file
+from fedbeam.storage import Location, StorageOptions
 
 # The file may be a device's, so its gzip may not expand without bound.
 _ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION = 256 << 20, 20
@@ -101,8 +105,7 @@ def inspect(
         tensors = {}
     acceptance = None
     if plan is not None:
-        opened = open_plan(_read(plan, storage_options), phase, f"The plan {plan}")
-        acceptance = judge(opened, data, tensors)
+        acceptance = _judge_by_plan(read_plan(plan, phase, storage_options), data, tensors)
     elif run is not None:
         acceptance = _judge_in_run(Run.open(run, storage_options), data)
     return Inspection(len(data), list(map(_summarize, tensors, tensors.values())), acceptance)
@@ -115,16 +118,13 @@ def _compare(first: Location, second: Location, storage_options: StorageOptions)
 
 
 def _read(file: Location, options: StorageOptions) -> bytes:
-    try:
-        return read_file(file, options)
-    except MissingFileError:
-        raise MissingFileError(f"{file} does not exist. Check the path.") from None
+    return read_source(file, "file", options)[0]
 
 
 def decode_file(data: bytes, name: str) -> dict[str, np.ndarray]:
     """Returns a file's tensors, in the natural order of their names."""
+    limit = max(_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION * len(data))
     try:
-        limit = max(_ALWAYS_EXPANDED_BYTES, _MOST_EXPANSION * len(data))
         checkpoint = UploadReader(0, limit, {} if _TABLE.search(name) else None).open(data)
         return {name: checkpoint.tensor(name) for name in sorted(checkpoint.specs, key=_natural)}
     except DataError as error:
@@ -133,9 +133,21 @@ def decode_file(data: bytes, name: str) -> dict[str, np.ndarray]:
                 f"{name} is a cohort of secure aggregation, whose sums are masked. Give --run to "
                 "see whether the open round would take it."
             ) from None
+        if _is_plan(data, limit):
+            raise CheckpointError(
+                f"{name} is a plan, not a file of tensors. Describe it with `fedbeam check`."
+            ) from None
         raise CheckpointError(
             f"Cannot read {name}: {error}. Give an undamaged savepoint, client init or upload."
         ) from None
+
+
+def _is_plan(data: bytes, limit: int) -> bool:
+    try:
+        phases = plan_pb2.Plan.FromString(bytes(gunzip(data, limit))).phase
+    except (DataError, DecodeError):
+        return False
+    return any(each.HasField("server_phase") or each.HasField("server_phase_v2") for each in phases)
 
 
 def _summarize(name: str, tensor: np.ndarray) -> TensorSummary:
@@ -171,7 +183,7 @@ def _natural(name: str) -> list[tuple[int, str]]:
 
 
 def _judge_in_run(run: Run, data: bytes) -> Acceptance:
-    """Returns the open round's verdict on an upload, but for how it compares with others."""
+    """Returns the open round's verdict on an upload. It is not compared with other uploads."""
     round = run.last_round() + 1
     task = load_task(run, run.config(), round, run.inputs(round).files)
     try:
@@ -181,7 +193,7 @@ def _judge_in_run(run: Run, data: bytes) -> Acceptance:
     return Acceptance("upload", True, None, [])
 
 
-def judge(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:
+def _judge_by_plan(plan: Plan, data: bytes, names: Collection[str]) -> Acceptance:
     """Returns the plan's verdict. `names`, the file's tensors, tell a savepoint from an upload."""
     is_state = any(name.partition("/")[0] == "server" for name in names)
     is_upload = not is_state or any(name in names for name in plan.aggregation.inputs)

@@ -23,8 +23,8 @@ _FEWEST_UPLOADS = 3
 _THRESHOLD = 3.5
 """In standard deviations, as the median absolute deviation estimates them."""
 
-# Without the lower bounds, trifles would stand out among very like clients. Without the upper
-# ones, nothing would among a few unlike ones.
+# Bounds on the standard deviation. Without the lower one, tiny differences would stand out among
+# similar clients. Without the upper one, nothing would among a few dissimilar ones.
 _LOG_SIZE_SPREAD = (0.25, 0.45)
 _COSINE_SPREAD = (0.18, 0.3)
 _MOST_FITTED = 500
@@ -74,7 +74,8 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
     """Returns a round's outliers. It reads each accepted upload twice, and holds one at a time."""
     opened = Run.open(run, storage_options)
     select_rounds(opened, round, committed_rounds(opened))
-    if round <= Expiry.read(opened).uploads:
+    expiry = Expiry.read(opened)
+    if round <= expiry.uploads:
         raise RunError(f"The uploads of round {round} of {opened} have expired. Try a later round.")
     commit = opened.commit(round)
     if commit.config.is_masked:
@@ -82,7 +83,7 @@ def find_outliers(run: Location, round: int, *, storage_options: StorageOptions 
             f"Round {round} of {opened} used secure aggregation, which hides each device's update, "
             "so none can stand out. Leave out --outliers to see its cohorts."
         )
-    inputs = None if Expiry.read(opened).prevents_replay(round) else commit.inputs
+    inputs = None if expiry.prevents_replay(round) else commit.inputs
     task, folder = load_task(opened, commit.config, round, inputs), opened.resolve(commit.uploads)
     shards = (verdicts.accepted(listing) for listing, verdicts in read_shards(opened, commit))
     accepted = {path: fingerprint for shard in shards for path, fingerprint in shard.items()}
@@ -182,8 +183,8 @@ def _score_directions(cosines: np.ndarray) -> np.ndarray:
 def _growth(log_examples: np.ndarray, log_sizes: np.ndarray) -> float:
     """Returns the power, from 0 to 1, by which an update's size grows with its examples.
 
-    This is the Theil-Sen slope, the median over pairs of clients. Between like amounts of data it
-    would be noise, so one of a pair must have twice the other's.
+    This is the Theil-Sen slope, the median over pairs of clients. A pair counts only if one
+    has twice the other's examples, since the slope between similar clients is noise.
     """
     step = -(-len(log_sizes) // _MOST_FITTED)
     across, up = (np.subtract.outer(v[::step], v[::step]) for v in (log_examples, log_sizes))

@@ -1,4 +1,4 @@
-"""A run's history as one web page that needs nothing else."""
+"""A run's history as one self-contained web page."""
 
 import contextlib
 import dataclasses
@@ -11,12 +11,17 @@ import jinja2
 
 from fedbeam.errors import FedbeamError, RunError, UsageError
 from fedbeam.reporting import charts
-from fedbeam.reporting.display import by_interest, curves, main_metrics, tells_quality
-from fedbeam.reporting.gaps import latest_by_name
-from fedbeam.reporting.privacy import describe_total, spell_epsilon
+from fedbeam.reporting.concerns import latest_by_name, list_concerns
+from fedbeam.reporting.display import (
+    by_interest,
+    curves,
+    describe_total,
+    main_metrics,
+    spell_epsilon,
+    tells_quality,
+)
 from fedbeam.reporting.status import (
     RejectionTally,
-    list_concerns,
     read_evaluations,
     read_largest_groups,
     read_results,
@@ -35,7 +40,7 @@ _GROUPS_SHOWN = 25
 _CONCERNS_SHOWN, _REASONS_SHOWN, _HEADLINE_METRICS = 8, 20, 2
 # A chart takes 50 ms, and a row of a table next to nothing.
 _METRICS_DRAWN, _METRICS_LISTED = 24, 1000
-_JOINT = re.compile(r"(?<=[/_.:-])|(?<=[a-z])(?=[A-Z])")
+_WORD_BREAK = re.compile(r"(?<=[/_.:-])|(?<=[a-z])(?=[A-Z])")
 
 _EVALUATED = "Evaluated "
 _SECTIONS = _QUALITY, _ROUNDS, _OTHER = "Model quality", "Rounds", "Other metrics"
@@ -49,7 +54,7 @@ class Topic:
     title: str
     detail: str
     prefix: str = ""
-    """What sets an evaluation's metric apart from the clients' own."""
+    """The start of the title, for a metric of an evaluation."""
 
 
 _MOVED = Topic(_ROUNDS, "How far the model moved", "L2 distance from the round before")
@@ -78,7 +83,7 @@ class History:
         }
 
     def latest(self) -> dict[Topic, tuple[int, Any]]:
-        """Returns each metric's last round and value, the most telling metric first."""
+        """Returns each metric's last round and value, the most important metric first."""
         found = {}
         for prefix, entries in self._entries.items():
             last = {
@@ -140,22 +145,22 @@ def report(
         raise UsageError(f"The report is a web page, and {out} is not named as one. Add .html.")
     opened = Run.open(run, storage_options)
     target = opened.open_beside(out)
-    line = [opened]
-    with contextlib.suppress(FedbeamError):  # An ancestor that cannot be read ends the line.
-        line.extend(ancestors(opened))
+    family = [opened]
+    with contextlib.suppress(FedbeamError):  # Stops at an ancestor that cannot be read.
+        family.extend(ancestors(opened))
     history = History(opened)
     concerns = list_concerns(opened, history.rounds, history.evaluations)
     rejections = history.rejections.commonest_first()
     shown = rejections[:_REASONS_SHOWN]
-    drawn_over = _parent_history(line, parent)
-    drawn, listed = _choose_metrics(history, drawn_over)
+    parent_history = _parent_history(family, parent)
+    drawn, listed = _choose_metrics(history, parent_history)
     changes = list_changes(opened)
     page = _template().render(
         privacy=read_total(opened),
         changes=changes,
         info=opened.info,
         config=opened.config(),
-        lineage=_lineage(line),
+        lineage=_lineage(family),
         history=history,
         totals={
             count: sum(getattr(result.commit.counts, count) for result in history.rounds)
@@ -170,7 +175,7 @@ def report(
         sections=_SECTIONS,
         charts=_charts(
             history,
-            drawn_over,
+            parent_history,
             drawn,
             [concern.round for concern in concerns[-_CONCERNS_SHOWN:]],
             [change.round for change in changes],
@@ -182,8 +187,8 @@ def report(
     return str(target)
 
 
-def _parent_history(line: list[Run], wanted: bool | None) -> History | None:
-    run, *found = line
+def _parent_history(family: list[Run], wanted: bool | None) -> History | None:
+    run, *found = family
     if not wanted:
         with contextlib.suppress(FedbeamError):
             return History(found[0]) if found and wanted is None else None
@@ -253,7 +258,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(count="{:,}".format, printable=printable, words=_JOINT.split)
+    environment.filters.update(count="{:,}".format, printable=printable, words=_WORD_BREAK.split)
     environment.filters.update(total=describe_total, epsilon=spell_epsilon)
     page = importlib.resources.files("fedbeam.reporting") / "report.html"
     return environment.from_string(page.read_text("utf-8"))
@@ -273,7 +278,7 @@ def _round_values(result: RoundResult) -> Iterator[tuple[Topic, str, float | Non
 
 
 def _lineage(runs: list[Run]) -> list[Link]:
-    """Returns a link for each run of a line, and one for a parent that cannot be read."""
+    """Returns a link for a run and each ancestor, and one for a parent that cannot be read."""
     links = [Link(run_name(str(run)), run.info.id, run.info) for run in runs]
     if parent := runs[-1].info.parent:
         links.append(Link(run_name(parent.url), parent.id, None))

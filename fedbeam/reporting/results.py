@@ -1,5 +1,6 @@
 """The result of an analytics round: as arrays, as a file, and its largest groups."""
 
+import contextlib
 import csv
 import dataclasses
 import io
@@ -24,7 +25,7 @@ from fedbeam.runs.history import read_savepoint, select_savepoints
 from fedbeam.runs.run import Run
 from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Location, StorageOptions
-from fedbeam.text import spreadsheet_text
+from fedbeam.text import counted, spreadsheet_text
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -37,7 +38,7 @@ class Result:
     outputs: dict[str, Column]
     """In the plan's order. A dense output keeps its shape."""
     tables: list[Table]
-    """Those whose outputs are there, which with a result graph may be none."""
+    """The query's tables. There are none if a result graph made the outputs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,11 +68,10 @@ class LargestGroups:
 
     @property
     def title(self) -> str:
-        noun = "group" if self.groups == 1 else "groups"
+        whole = f"{counted(self.groups, 'group')} in round {self.round}"
         if len(self.rows) == self.groups:
-            return f"{self.groups:,} {noun} in round {self.round}"
-        which = "largest" if self.sums else "first"
-        return f"The {len(self.rows)} {which} of {self.groups:,} {noun} in round {self.round}"
+            return whole
+        return f"The {len(self.rows)} {'largest' if self.sums else 'first'} of {whole}"
 
     def cells(self) -> list[list[str]]:
         """Returns the rows as text. It is not yet safe to show."""
@@ -166,7 +166,7 @@ def largest_groups(run: Run, round: int, count: int) -> list[LargestGroups]:
     assert isinstance(plan, QueryPlan)
     try:
         parameters = run.read(commit.inputs[paths.INTERMEDIATE])
-    except FedbeamError:  # That file is private, and expires. The savepoint leads to the same.
+    except FedbeamError:  # That file is private and may have expired, so make it again.
         parameters = plan.prepare(read_savepoint(run, round), Seed.draw()).intermediate or b""
     tables = plan.query(parameters).tables
     if plan.has_result_graph:
@@ -181,7 +181,7 @@ def largest_groups(run: Run, round: int, count: int) -> list[LargestGroups]:
 def _saved_tables(
     result: Result, tables: Sequence[Table]
 ) -> Iterator[tuple[Table, dict[str, Column], list[str]]]:
-    """Yields a result graph's tensors of one length: their likely source, columns and sums."""
+    """Groups a result graph's tensors by length. Yields each group's table, columns and sums."""
     places = {spec.name: n for n, table in enumerate(tables) for spec in table.outputs}
     keys = {each.output.name for table in tables for each in table.keys}
     found: dict[tuple[int, int], tuple[dict[str, Column], dict[str, Column]]] = {}
@@ -290,10 +290,8 @@ def encode_parquet(table: Mapping[str, Column]) -> Buffer:
     arrays = {name: pa.array(c) if isinstance(c, np.ndarray) else c for name, c in table.items()}
     for name, array in arrays.items():
         if array.type in (pa.binary(), pa.large_binary()):
-            try:
+            with contextlib.suppress(pa.ArrowInvalid):
                 arrays[name] = array.cast(pa.string())
-            except pa.ArrowInvalid:
-                continue
     file = pa.BufferOutputStream()
     pq.write_table(pa.table(arrays), file)
     return memoryview(file.getvalue()).cast("B")

@@ -1,18 +1,12 @@
-"""Where a run stands: its rounds, what became of each upload, and signs of trouble."""
+"""Where a run stands: its rounds, and what became of each upload."""
 
-import collections
-import concurrent.futures
 import dataclasses
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from fedbeam.errors import CorruptRunError, StorageError, UsageError
 from fedbeam.privacy.accounting import Total
-from fedbeam.reporting.display import first_non_finite
-from fedbeam.reporting.gaps import find_gaps
-from fedbeam.reporting.privacy import divisor_signs
+from fedbeam.reporting.concerns import Concern, find_stall, list_concerns
 from fedbeam.runs.changes import PastChange, list_changes
 from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.evaluations import Evaluation, list_evaluations, read_evaluation
@@ -28,10 +22,9 @@ from fedbeam.runs.history import (
 )
 from fedbeam.runs.records import Commit, RunInfo
 from fedbeam.runs.run import Run
-from fedbeam.runs.stalls import Stall, commit_time, spell_duration, stall_age
 from fedbeam.runs.uploads import client_name, clients_in, count_clients, list_waiting
 from fedbeam.steps.spending import read_total
-from fedbeam.storage import Location, StorageOptions
+from fedbeam.storage import Location, StorageOptions, map_on_threads
 
 if TYPE_CHECKING:
     from fedbeam.reporting.results import LargestGroups
@@ -44,19 +37,8 @@ _BATCH = 4 * _REQUESTS
 _RECENT_ROUNDS = 20
 # Finding a round's late uploads takes a listing of all its uploads.
 _MOST_UPLOADS_LISTED = 100_000
-_JUMP = 3.0
-_ROUNDS_COMPARED, _FEWEST_COMPARED = 10, 3
-_REJECTED_SHARE = 0.25
 _EXAMPLES = 3
 _GROUPS_SHOWN = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class Concern:
-    """A sign of trouble in one round."""
-
-    round: int
-    text: str
 
 
 @dataclasses.dataclass
@@ -67,7 +49,7 @@ class Rejections:
     count: int = 0
     last_round: int = 0
     clients: list[str] = dataclasses.field(default_factory=list)
-    """A few of the latest."""
+    """A few of the clients that were rejected last."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +58,16 @@ class Status:
 
     info: RunInfo
     config: RoundConfig
-    """The open round's."""
+    """The open round's task and settings."""
     round: int
-    """The last committed one."""
+    """The last committed round."""
     waiting: int
     """How many clients the open round would use if it began now."""
     opened_at: str
     """When the last commit opened the next round."""
     rounds: list[RoundResult]
     late: dict[int, int | None]
-    """By round; `None` where they were not counted."""
+    """Each round's number of late uploads; `None` where they were not counted."""
     rejections: list[Rejections]
     concerns: list[Concern]
     evaluations: list[Evaluation]
@@ -137,14 +119,6 @@ def _run_status(run: Location, all: bool, storage_options: StorageOptions) -> St
     tally = RejectionTally()
     for result in rounds:
         tally.add(result)
-    kept = [result.commit for result in rounds if result.rejected is not None]
-    counted = kept if all else list(_quick_to_list(kept))
-    late: dict[int, int | None] = dict.fromkeys(result.round for result in rounds)
-    late.update(read_many(opened, lambda commit: _count_late(opened, commit), counted))
-    if len(kept) < len(rounds):
-        late |= {
-            n: count for n, count in read_late_counts(opened).items() if late.get(n, 0) is None
-        }
     evaluations = read_evaluations(opened, None if all else _RECENT_ROUNDS)
     commits = [result.commit for result in rounds] or [opened.head()]
     return Status(
@@ -154,9 +128,9 @@ def _run_status(run: Location, all: bool, storage_options: StorageOptions) -> St
         waiting=count_clients(list_waiting(opened, committed.stop)),
         opened_at=commits[-1].committed_at,
         rounds=rounds,
-        late=late,
+        late=_count_late(opened, rounds, all),
         rejections=tally.commonest_first(),
-        concerns=[*list_concerns(opened, rounds, evaluations), *_find_stall(opened, commits)],
+        concerns=[*list_concerns(opened, rounds, evaluations), *find_stall(opened, commits)],
         evaluations=evaluations,
         results=read_largest_groups(opened, rounds, _GROUPS_SHOWN),
         privacy=read_total(opened, commits[-1]),
@@ -175,19 +149,6 @@ def read_largest_groups(
     return largest_groups(run, rounds[-1].round, count)
 
 
-def _find_stall(run: Run, commits: Sequence[Commit]) -> Iterator[Concern]:
-    """Yields a concern if a driver found the open round overdue, or it is far older than usual."""
-    round, times = commits[-1].round + 1, list(map(commit_time, commits))
-    age, noted = time.time() - times[-1], Stall.read(run)
-    if noted and noted.round == round:
-        cause = "and its driver found it short of uploads. Check the clients"
-    elif len(times) >= _FEWEST_COMPARED and age > stall_age(times):
-        cause = "over ten times as long as usual. Unless training is over, check its driver"
-    else:
-        return
-    yield Concern(round, f"The round has stalled: it is {spell_duration(age)} old, {cause}.")
-
-
 def _quick_to_list(commits: Sequence[Commit]) -> Iterator[Commit]:
     """Yields the last commit, and as many before it as fit the limit on listing."""
     listed = 0
@@ -198,9 +159,16 @@ def _quick_to_list(commits: Sequence[Commit]) -> Iterator[Commit]:
         yield commit
 
 
-def _count_late(run: Run, commit: Commit) -> tuple[int, int | None]:
-    late = _find_late(run, commit)
-    return commit.round, None if late is None else sum(map(clients_in, late))
+def _count_late(run: Run, rounds: Sequence[RoundResult], all: bool) -> dict[int, int | None]:
+    """Returns each round's number of late uploads, or `None` where they were not counted."""
+    kept = [result.commit for result in rounds if result.rejected is not None]
+    counts = read_late_counts(run) if len(kept) < len(rounds) else {}  # `expire` stored these.
+    searched = kept if all else list(_quick_to_list(kept))
+    found = read_many(run, lambda commit: _find_late(run, commit), searched)
+    for commit, late in zip(searched, found, strict=True):
+        if late is not None:
+            counts[commit.round] = sum(map(clients_in, late))
+    return {result.round: counts.get(result.round) for result in rounds}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -289,57 +257,11 @@ class RejectionTally:
         return sorted(self._groups.values(), key=lambda group: (-group.count, group.reason))
 
 
-def list_concerns(
-    run: Run, rounds: Sequence[RoundResult], evaluations: Sequence[Evaluation]
-) -> list[Concern]:
-    """Returns the signs of trouble in these rounds and evaluations, in the rounds' order."""
-    gaps = (Concern(*gap) for gap in find_gaps(run, evaluations))
-    return sorted([*find_concerns(rounds), *gaps], key=lambda concern: concern.round)
-
-
-def find_concerns(rounds: Sequence[RoundResult]) -> Iterator[Concern]:
-    """Yields the signs of trouble. One that lasts is named only in the round where it starts."""
-    moves: collections.deque[float] = collections.deque(maxlen=_ROUNDS_COMPARED)
-    before: dict[str, str] = {}
-    for result in rounds:
-        found = _signs(result, statistics.median(moves) if len(moves) >= _FEWEST_COMPARED else 0)
-        yield from (Concern(result.round, found[sign]) for sign in found if sign not in before)
-        before = found
-        if result.commit.moved is not None:
-            moves.append(result.commit.moved)
-
-
-def _signs(result: RoundResult, usual_move: float) -> dict[str, str]:
-    """Returns a sentence for each kind of trouble in a round."""
-    signs = {}
-    counts, moved = result.commit.counts, result.commit.moved or 0
-    if 0 < _JUMP * usual_move < moved:
-        signs["jump"] = (
-            f"The model moved {moved / usual_move:,.1f} times as far as usual. "
-            f"See `fedbeam status RUN --round {result.round} --outliers`."
-        )
-    read = counts.accepted + counts.rejected
-    if counts.rejected > _REJECTED_SHARE * read:
-        signs["rejections"] = (
-            f"{counts.rejected:,} of {read:,} uploads were rejected. "
-            f"See `fedbeam status RUN --round {result.round}`."
-        )
-    signs |= divisor_signs(result.commit)
-    for name, value in result.metrics.items():
-        if found := first_non_finite(value):
-            verb = "holds" if isinstance(value, list) else "is"
-            signs.setdefault("non-finite", f"The metric {name} {verb} {found}.")
-    return signs
-
-
 def read_many(run: Run, read: Callable[[_Key], _Record], keys: Sequence[_Key]) -> Iterator[_Record]:
     """Yields each key's record, in order. A bucket is asked for many at once, as it is slow."""
-    if run.folder.is_local:
-        yield from map(read, keys)
-        return
-    with concurrent.futures.ThreadPoolExecutor(_REQUESTS) as pool:
-        for start in range(0, len(keys), _BATCH):
-            yield from pool.map(read, keys[start : start + _BATCH])
+    threads = 1 if run.folder.is_local else _REQUESTS
+    for start in range(0, len(keys), _BATCH):
+        yield from map_on_threads(read, keys[start : start + _BATCH], threads)
 
 
 def read_results(run: Run, rounds: range) -> Iterator[RoundResult]:

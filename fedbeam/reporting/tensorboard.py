@@ -124,7 +124,7 @@ class EventFiles:
 def follow(
     run: Run, folder: Location | None, on_warning: Callable[[str], None], *callbacks: _Callback
 ) -> list[_Callback]:
-    """Writes the history so far, and returns the callbacks with whatever is new written first."""
+    """Writes the history so far, and wraps the callbacks so that each first writes what is new."""
     if folder is None:
         return list(callbacks)
     events, lock = EventFiles(run.folder, folder), threading.Lock()

@@ -21,7 +21,7 @@ class PastChange:
     """One call of `configure`."""
 
     round: int
-    """The first that ran with it, or that will."""
+    """The first round that the change applies to."""
     made_at: str
     notes: list[str]
 
@@ -39,7 +39,7 @@ def list_changes(run: Run) -> list[PastChange]:
 
 
 def try_write(run: Run, change: Change) -> bool:
-    """Makes a change, unless another has taken its revision."""
+    """Writes a change. Returns False if a rival has taken its revision number."""
     if "format" not in run.commit(change.round - 1).versions:
         _shut_out_format_1(run, change.round)
     temp_dir = paths.numbered(paths.IMPORTS, change.round)
@@ -113,7 +113,7 @@ def _set_aside(run: Run, round: int, aside: str) -> None:
     def versions() -> dict[str, str]:
         return {path: repr(mark) for path, mark in uploads.versions().items() if is_upload(path)}
 
-    # The first list decides, so that a slower rival takes no upload that came after the change.
+    # Only the first list is stored, so that a slower rival moves no upload that came later.
     run.folder.create(listed, records.dump(versions()))
     stale = records.load(run.folder.read(listed), dict[str, str], run.folder.locate(listed))
     _copy(uploads, run.folder / aside, dict(stale.items() & versions().items()))
@@ -128,7 +128,7 @@ def _copy(source: Folder, target: Folder, names: Iterable[str]) -> None:
 
 
 def _replace(run: Run, path: str, file: StoredFile, round: int) -> None:
-    """Puts a file where clients look for it. What lay there is kept, as a commit names it."""
+    """Puts a file where clients look for it, and keeps the old one, which a commit refers to."""
     data, temp_dir = run.read(file), paths.numbered(paths.IMPORTS, round)
     with contextlib.suppress(MissingFileError):
         if (before := run.folder.read(path)) == data:

@@ -1,4 +1,4 @@
-"""What evaluation plans made of past rounds' models. Evaluations never expire."""
+"""Stores and reads the evaluations of past rounds' models. They never expire."""
 
 import dataclasses
 import re
@@ -21,9 +21,9 @@ class Evaluation:
     name: str
     """Evaluations of one name make one curve."""
     accepted: int
-    """The clients that it rests on; 0 for an evaluation by a function."""
+    """How many clients it covers; 0 for an evaluation by a function."""
     failed: int
-    """The clients whose graph failed, or whose update was rejected."""
+    """How many clients failed, or had their update rejected."""
     metrics: dict[str, Any]
     plan_sha256: str
     evaluated_at: str

@@ -83,7 +83,7 @@ def find_expired(
 def _savepoints(run: Run, last: int, marked: int) -> Iterator[ExpiredFiles]:
     """Yields the savepoints from round `last` back, without looking at every round.
 
-    They are deleted oldest first, so below a `marked` round that has none, none is left.
+    They are deleted oldest first. So once a round up to `marked` has none, no earlier one has.
     """
     for round in range(last, run.info.first_round - 1, -1):
         folder = paths.numbered(paths.ROUNDS, round)

@@ -13,7 +13,7 @@ from fedbeam.storage import Folder
 
 
 def run_name(url: str) -> str:
-    """Returns the last part of a run's URL. The rest may tell of a machine, or hold a signature."""
+    """Returns the last part of a run's URL. The rest may be a private path, or a signature."""
     return re.split("[/@]", url.partition("?")[0].rstrip("/"))[-1]
 
 
@@ -37,7 +37,7 @@ def note_source(run: Run, round: int, source: str) -> None:
 
 
 def require_uncounted(run: Run, round: int, folder: Folder, uploads: Collection[str]) -> None:
-    """Raises if the folder is, holds or lies in one that the run or its ancestors counted."""
+    """Raises if the folder overlaps with one whose uploads the run or an ancestor has counted."""
     subfolders = {
         parent for path in set(map(posixpath.dirname, uploads)) for parent in _with_parents(path)
     }

@@ -22,7 +22,7 @@ def read(run: Run, table: StoredFile | None) -> "Participations":
 
 
 def write(folder: Folder, round: int, counts: "Participations") -> StoredFile:
-    """Stores a table under a name of its own, where it means nothing until a commit names it."""
+    """Stores a table under a new name. It takes effect only once a commit refers to it."""
     data = counts.encode()
     file = StoredFile.of(f"{paths.numbered(paths.PARTICIPATIONS, round)}/{records.new_id()}", data)
     folder.write(file.path, data)

@@ -74,7 +74,7 @@ class Counts:
     """How many uploads a round had."""
 
     listed: int = 0
-    """Clients: the accepted, the rejected and the excluded."""
+    """The accepted, the rejected and the excluded together."""
     accepted: int = 0
     rejected: int = 0
     excluded: int = 0
@@ -91,7 +91,7 @@ class Spending:
     total: Total
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
     event: Event | None = None
-    """This round's. A first commit has none."""
+    """What this round spent. A first commit has none."""
     participations: StoredFile | None = None
     """The private table of how many rounds each client has been in."""
 
@@ -173,7 +173,7 @@ class RoundInputs:
     stale: list[str] = dataclasses.field(default_factory=list)
     """Uploads that were trained on the state that an import replaced."""
     revision: int = 0
-    """That of the run's config, at the time of an import."""
+    """The revision of the run's config at the time of the import."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,17 +185,17 @@ class Start:
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """One of rounds/changes/. The last holds all that a round needs of those before it."""
+    """A file in rounds/changes/. Each includes the earlier ones, so a round reads only the last."""
 
     config: RoundConfig
     round: int
-    """The one that was open."""
+    """The round that was open when the change was made."""
     made_at: str
     notes: list[str]
     """What changed, in words. A change that only repeats a missed one has none."""
     features: list[str]
     values: dict[str, Any]
-    """Those that it set in the state."""
+    """The tensors that it set in the state, by name."""
     task: Files
     """The plan and the clients' plan, where they are not the first commit's."""
     inputs: Files
@@ -212,7 +212,7 @@ class ClientConfig:
     """clients/config.json: what a model run's clients need beside the model's file."""
 
     id: str = ""
-    """Tells a client one run from another."""
+    """Lets a client tell one run from another."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The run's --client-config."""
     structure: Any = None
@@ -246,7 +246,7 @@ def load(data: bytes, kind: type[Record], where: str) -> Record:
 
 
 def dump_with_hash(record: Any) -> bytes:
-    """Returns JSON that holds its own SHA-256, for a file whose hash no later file may hold."""
+    """Returns JSON that holds its own SHA-256, so that damage shows even in the newest file."""
     fields = _to_builtins(record)
     return json.dumps({**fields, "seal": sha256(dump(fields))}, indent=1).encode() + b"\n"
 

@@ -1,8 +1,8 @@
 """Changes a run's settings, plan or state, from the next round that begins.
 
-A change is a numbered file. A round takes the latest as it begins, and its commit keeps it. So a
-round that is under way may win the very state that a change was made for. The change is then made
-again, for the round after, by whoever opens that round.
+A change is a numbered file. A round reads the latest one as it begins, and its commit records it.
+A round that had already begun may commit without the change, which leaves the state that the change
+prepared out of date. Whoever opens the next round then applies the change again, in `settle`.
 """
 
 import dataclasses
@@ -26,8 +26,8 @@ from fedbeam.runs.config import RoundConfig, Settings
 from fedbeam.runs.records import Change, Files, StoredFile
 from fedbeam.runs.run import Run
 from fedbeam.steps import edit_state, settings, spending
-from fedbeam.steps.check import Source, find_checkpoint, read_plan, read_source
 from fedbeam.steps.init import check_runnable, plan_config
+from fedbeam.steps.sources import Source, find_checkpoint, read_plan, read_source
 from fedbeam.steps.tasks import (
     load_model,
     load_plan,
@@ -37,10 +37,11 @@ from fedbeam.steps.tasks import (
     state_files,
 )
 from fedbeam.storage import Location, StorageOptions
+from fedbeam.text import shortened
 
 _CAN_BE_OFF = ("outlier_factor", "clip", "noise_multiplier", "max_epsilon", "max_participations")
-_CAN_BE_UNSET = (*_CAN_BE_OFF, "shard_size", "max_upload_bytes")
 _SWITCHES = ("unweighted", "clear_secure_sums", "wrap_integers")
+_CAN_BE_UNSET = (*_CAN_BE_OFF, *_SWITCHES, "shard_size", "max_upload_bytes")
 _OF_OPTIMIZER = ("learning_rate", "momentum", "beta1", "beta2", "tau")
 _NAMES = sorted(
     {*(field.name for field in dataclasses.fields(Settings)), *settings.FOR_MODELS}
@@ -52,7 +53,7 @@ _LONGEST_VALUE = 200
 
 @dataclasses.dataclass(frozen=True)
 class Configuration:
-    """A run's settings, and how they came to be."""
+    """A run's settings, and the history of their changes."""
 
     config: RoundConfig
     settings: dict[str, Any]
@@ -67,13 +68,13 @@ class Configuration:
 
 @dataclasses.dataclass(frozen=True)
 class _Draft:
-    """What a change comes to, before any of it is stored."""
+    """A change, before any of it is stored."""
 
     config: RoundConfig
     state: dict[str, Buffer]
     """All the files that the round starts from; or none, if they stay as they are."""
     task: dict[str, Buffer]
-    """Those of the plan and the clients' plan that are new."""
+    """The plan and the clients' plan, where they have changed."""
     plan: Plan | None = None
 
 
@@ -123,7 +124,7 @@ def configure(
         round = commits.open_round(opened)
         config = settle(opened, round)
         if parameters:
-            savepoint = opened.read(opened.inputs(round, config).files[paths.SAVEPOINT])
+            savepoint = _read_savepoint(opened, round, config)
             values = edit_state.differing_values(parameters, savepoint) | asked
         draft = _draft_request(opened, round, config, given, new_plan, values)
         if draft.config.is_masked:  # Or else the change would stop the run's server.
@@ -150,7 +151,7 @@ def configure(
 def settle(run: Run, round: int, again: bool = False) -> RoundConfig:
     """Returns the open round's config, after finishing whatever its last change left to do.
 
-    Call it with `again` after publishing a commit, whose client files may have covered new ones.
+    Call it with `again` after publishing a commit, which may have overwritten the change's files.
     """
     config = run.config()
     while config.revision and not run.is_committed(round):
@@ -169,14 +170,16 @@ def settle(run: Run, round: int, again: bool = False) -> RoundConfig:
 
 
 def _make_again(run: Run, round: int, missed: Change) -> Change:
-    """Returns the change that does for this round what the missed ones were to do."""
+    """Returns a change that applies to this round the changes that the last round missed."""
     before = run.commit(round - 1).config
     values: dict[str, Any] = {}
-    for revision in range(before.revision + 1, missed.config.revision + 1):
-        values |= run.change(revision).values
-    plan = None if before.settings.model else load_plan(run, missed.config)
-    values = {name: value for name, value in values.items() if plan and name in plan.state}
-    draft = _draft(run, round, before, missed.config.settings, plan, values)
+    if before.settings.model:
+        draft = _draft_model(run, round, before, missed.config.settings)
+    else:
+        plan = load_plan(run, missed.config)
+        for revision in range(before.revision + 1, missed.config.revision + 1):
+            values |= {k: v for k, v in run.change(revision).values.items() if k in plan.state}
+        draft = _draft_plan(run, round, before, missed.config.settings, plan, values)
     before = dataclasses.replace(before, revision=missed.config.revision)
     return _store(run, round, before, draft, values, [], None)
 
@@ -226,12 +229,12 @@ def _draft_request(
     new = settings.make_settings(_merge(config, given), is_model, spent)
     if new.model:
         settings.check_names(load_model(run), new.model)
-        return _draft(run, round, config, new, None, {})
+        return _draft_model(run, round, config, new)
     if plan is None:
         plan = load_plan(run, config)
         if "phase" in given:
             plan = open_plan(plan.data, given["phase"], plan.name)
-    return _draft(run, round, config, new, plan, values)
+    return _draft_plan(run, round, config, new, plan, values)
 
 
 def _merge(config: RoundConfig, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -251,13 +254,12 @@ def _merge(config: RoundConfig, given: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in merged.items()
-        if not (name in _SWITCHES and value is False)
-        and not (name in _CAN_BE_UNSET and value in (None, 0, "off"))
+        if not (name in _CAN_BE_UNSET and value in (None, 0, "off"))
     }
 
 
 def _in_force(config: RoundConfig) -> dict[str, Any]:
-    """Returns the settings that mean something under a config."""
+    """Returns, by name, the settings that a config uses."""
     own, unused = config.settings.model, [] if config.task.noise else list(settings.FOR_NOISE)
     # Not `vars`, which lacks the settings that an older record leaves to their defaults.
     parts: list[Any] = [config.settings, own] if own else [config.settings]
@@ -268,46 +270,51 @@ def _in_force(config: RoundConfig) -> dict[str, Any]:
     return {name: value for name, value in found.items() if name in _NAMES and name not in unused}
 
 
-def _draft(
-    run: Run,
-    round: int,
-    config: RoundConfig,
-    new: Settings,
-    plan: Plan | None,
-    values: Mapping[str, Any],
-) -> _Draft:
-    """Returns what a round needs to run under new settings, where it would have had `config`."""
-    inputs = run.inputs(round, config).files
+def _draft_model(run: Run, round: int, config: RoundConfig, new: Settings) -> _Draft:
+    """Returns the draft that takes a model's round from `config` to new settings."""
+    old, own = config.settings.model, new.model
+    assert old is not None and own is not None
     state: dict[str, Buffer] = {}
-    if plan is None:
-        old, own = config.settings.model, new.model
-        assert old is not None and own is not None
-        if not edit_state.has_same_moments(old, own):
-            optimizer = make_optimizer(load_model(run), own)
-            savepoint = edit_state.restart_optimizer(optimizer, run.read(inputs[paths.SAVEPOINT]))
-            state = state_files(optimizer.prepare(savepoint, Seed.draw()))
+    task: dict[str, Buffer] = {}
+    if not edit_state.has_same_moments(old, own):
+        optimizer = make_optimizer(load_model(run), own)
+        savepoint = edit_state.restart_optimizer(optimizer, _read_savepoint(run, round, config))
+        state = state_files(optimizer.prepare(savepoint, Seed.draw()))
+    if json.dumps(old.client_config) != json.dumps(own.client_config):  # Here 1 is not 1.0 or True.
         for_clients = dataclasses.replace(run.client_config(), config=own.client_config)
-        is_same = json.dumps(old.client_config) == json.dumps(own.client_config)
-        info = dataclasses.replace(config.task, noise=bool(own.noise_multiplier))
-        task = {} if is_same else {paths.CLIENT_PLAN: records.dump(for_clients)}
-        return _Draft(RoundConfig(info, new), state, dict(task))
+        task[paths.CLIENT_PLAN] = records.dump(for_clients)
+    info = dataclasses.replace(config.task, noise=bool(own.noise_multiplier))
+    return _Draft(RoundConfig(info, new), state, task)
 
+
+def _draft_plan(
+    run: Run, round: int, config: RoundConfig, new: Settings, plan: Plan, values: Mapping[str, Any]
+) -> _Draft:
+    """Returns the draft that takes a plan's round from `config` to this plan and these values."""
     new = dataclasses.replace(new, phase=plan.phase)
     was = (config.task.sha256, config.settings.phase, config.settings.clear_secure_sums)
     is_same = was == (records.sha256(plan.data), plan.phase, new.clear_secure_sums)
     if is_same and not values:
         return _Draft(RoundConfig(config.task, new), {}, {}, plan)
     report = check_runnable(plan, new)
-    savepoint = edit_state.edit_savepoint(plan, run.read(inputs[paths.SAVEPOINT]), values)
+    savepoint = edit_state.edit_savepoint(plan, _read_savepoint(run, round, config), values)
     state = state_files(plan.prepare(savepoint, Seed.draw()))
     task = {} if is_same else {paths.PLAN: plan.data, paths.CLIENT_PLAN: plan.client_plan}
     return _Draft(plan_config(plan, report, new, state), state, dict(task), plan)
 
 
+def _read_savepoint(run: Run, round: int, config: RoundConfig) -> bytes:
+    """Returns the savepoint that a round starts from."""
+    return run.read(run.inputs(round, config).files[paths.SAVEPOINT])
+
+
 def _account(
     run: Run, round: int, before: RoundConfig, draft: _Draft, given: Mapping[str, Any], yes: bool
 ) -> tuple[_Draft, Total | None]:
-    """Returns the draft, less a budget that it leaves no use for, and what the run has spent."""
+    """Returns the draft and the run's privacy total under it.
+
+    A draft that ends the guarantee needs `yes`, and is returned without its budget.
+    """
     config, total, head = draft.config, None, run.commit(round - 1)
     asked = {name: value for name, value in given.items() if value not in (0, "off")}
     settings.check_privacy(config, asked)
@@ -357,7 +364,7 @@ def spell(name: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "on" if value else "off"
     text = f"{value:.12g}" if isinstance(value, float) else json.dumps(value).strip('"')
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
+    return shortened(text, _LONGEST_VALUE)
 
 
 def _store(
@@ -369,10 +376,12 @@ def _store(
     notes: list[str],
     total: Total | None,
 ) -> Change:
-    """Writes a draft's files where they mean nothing yet, and returns the change to name them."""
+    """Writes a draft's files, and returns the change that puts them to use once it is written."""
     revision, own_id = before.revision + 1, records.new_id()
     last = run.change(before.revision) if before.revision else None
-    same_round = last if last and last.round == round else None
+    earlier_inputs, edited, renewed = {}, 0, 0
+    if last and last.round == round:
+        earlier_inputs, edited, renewed = last.inputs, last.edited, last.renewed
     inputs, files = run.inputs(round, before).files, {}
 
     def keep(path: str, data: Buffer) -> StoredFile:
@@ -388,7 +397,7 @@ def _store(
         for name, data in draft.state.items()
     }
     run.folder.write_all(files)
-    is_seen = bool(draft.task) or any(
+    affects_clients = bool(draft.task) or any(
         state and paths.is_for_clients(name) and state.get(name) != inputs.get(name)
         for name in {*state, *inputs}
     )
@@ -401,9 +410,9 @@ def _store(
         features=config.features,
         values=dict(values),
         task=task,
-        inputs=state or (same_round.inputs if same_round else {}),
-        edited=revision if state or is_seen else same_round.edited if same_round else 0,
-        renewed=revision if is_seen else same_round.renewed if same_round else 0,
+        inputs=state or earlier_inputs,
+        edited=revision if state or affects_clients else edited,
+        renewed=revision if affects_clients else renewed,
         total=total,
     )
 

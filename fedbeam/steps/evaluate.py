@@ -17,7 +17,6 @@ from fedbeam.checkpoints.tensors import model_weights, require_specs, specs_of
 from fedbeam.engine.plans import Plan
 from fedbeam.errors import (
     CheckpointError,
-    DataError,
     NotReadyError,
     PlanError,
     RoundError,
@@ -74,7 +73,7 @@ class Evaluator:
         """Returns the shards of the clients' uploads."""
         listing = list_uploads(self.scratch.uploads(round))
         if not listing:
-            self._store(round, self._failures(round), "")
+            self._store_all_failed(round, self._failures(round))
             return []
         return Attempt.begin(
             self.scratch, round, paths.uploads(round), listing, inputs=inputs
@@ -87,7 +86,7 @@ class Evaluator:
         try:
             outputs = apply(partials)
         except NotReadyError:
-            return self._store(round, failures | read_rejected(partials), "")
+            return self._store_all_failed(round, failures | read_rejected(partials))
         except RoundError as error:
             return self._store(round, failures, str(error))
         if outputs.moved and model_weights(load_plan(self.scratch).state):
@@ -120,10 +119,11 @@ class Evaluator:
         notes = (json.loads(folder.read(name)) for name in list_uploads(folder))
         return {note["client"]: note["reason"] for note in notes}
 
+    def _store_all_failed(self, round: int, failures: dict[str, str]) -> None:
+        client, reason = min(failures.items())
+        self._store(round, failures, f"Every client failed, such as {client}: {reason}.")
+
     def _store(self, round: int, failures: dict[str, str], error: str | None) -> None:
-        """Stores the outcome. An empty `error` means that no client is left."""
-        if error == "":
-            error = "Every client failed, such as {}: {}.".format(*min(failures.items()))
         outcome = records.dump(Outcome(dict(sorted(failures.items())), error))
         self.scratch.folder.write(f"{_OUTCOMES}/{round}.json", outcome, durable=False)
 
@@ -135,7 +135,7 @@ def evaluate_by_function(round: int, run: Run, function: Callable, name: str) ->
         metrics = function(weights)
     try:
         values = {str(key): _as_metric(value, str(key)) for key, value in metrics.items()}
-    except (AttributeError, DataError):
+    except (AttributeError, ValueError):
         raise UsageError(
             f"The function returned {textwrap.shorten(repr(metrics), 200)}. Return a dict of "
             'numbers, such as {"accuracy": 0.9}.'
@@ -175,7 +175,7 @@ def evaluation_state(plan: Plan, initial: Tensors, run: Run, round: int) -> byte
 
 
 def _model_names(state: Mapping[str, TensorSpec], trained: Tensors) -> list[str]:
-    """Returns the model's tensors. Where none is marked, no array may keep its initial value."""
+    """Returns the names to take from the trained state: the marked model, or else every array."""
     unmarked = [name for name, spec in state.items() if name in trained or spec.shape != ()]
     return model_weights(state) or unmarked or list(state)
 

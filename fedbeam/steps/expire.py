@@ -11,7 +11,8 @@ from fedbeam.runs.history import keep_late_counts
 from fedbeam.runs.run import Run
 from fedbeam.storage import Location, StorageOptions
 
-# Until a call has returned the folders outside the run, this marks the first round of them.
+# A mark, with a round's number after it: from that round on, expired folders outside the run have
+# not been reported to the user yet. It lets the next call report them if this one is killed.
 _UNTOLD = "untold-"
 
 
@@ -28,8 +29,10 @@ class Expired:
 
 @dataclasses.dataclass(frozen=True)
 class ExpireResult:
+    """What `expire` deleted, and what it could not."""
+
     deleted: bool
-    """If not, `expired` is what would be."""
+    """False for a dry run, in which `expired` lists what would be deleted."""
     expired: list[Expired]
     outside: list[str]
     """Expired folders that lie outside the run, also by a link, and that only you can delete."""

@@ -2,30 +2,26 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators.masked import find_masked, require_cohort_fits
 from fedbeam.engine.models.noise import find_ties
 from fedbeam.engine.plans import Plan
+from fedbeam.engine.plans.check import PlanReport, check_plan, check_savepoint
 from fedbeam.errors import UsageError
 from fedbeam.formats.weights import Weights
 from fedbeam.privacy.accounting import Ledger
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import commits, paths, records
-from fedbeam.runs.config import (
-    OUTLIER_FACTOR,
-    RoundConfig,
-    Settings,
-    TaskInfo,
-)
+from fedbeam.runs.config import OUTLIER_FACTOR, RoundConfig, Settings, TaskInfo
 from fedbeam.runs.history import RoundResult, round_result
 from fedbeam.runs.records import ClientConfig, RoundInputs, Spending
 from fedbeam.runs.run import Run, run_folder
 from fedbeam.steps import spending
-from fedbeam.steps.check import Source, read_plan, read_source
 from fedbeam.steps.read_model import read_model
 from fedbeam.steps.settings import check_names, check_privacy, make_settings
+from fedbeam.steps.sources import Source, find_checkpoint, read_plan, read_source
 from fedbeam.steps.tasks import (
     Task,
     library_versions,
@@ -36,9 +32,6 @@ from fedbeam.steps.tasks import (
     state_files,
 )
 from fedbeam.storage import Location, StorageOptions
-
-if TYPE_CHECKING:
-    from fedbeam.engine.plans.check import PlanReport
 
 _Start = tuple[RoundConfig, dict[str, Buffer], Task]
 
@@ -78,16 +71,14 @@ def init_run(
 ) -> RoundResult:
     """Starts a run and publishes round 1's client files. Returns round 0, the initial state.
 
-    Give either `plan` with its `checkpoint`, each as a path, a URL or content; or `model`, as a
-    path or URL, a mapping of names to arrays, or a list of arrays. The arguments after `plan` and
-    after `model` go with that one alone. `fedbeam init --help` explains each.
+    Give either `model` or `plan`. A model is a path or URL, a mapping of names to arrays, or a list
+    of arrays. A plan and its `checkpoint` are each a path, a URL or content, and the checkpoint is
+    by default the initial.ckpt beside the plan. `fedbeam init --help` explains the other arguments.
 
     Raises:
         FedbeamError: The folder is taken, a setting is wrong, or the plan or model cannot be used.
     """
-    arguments = dict(locals())
-    given = {name: value for name, value in arguments.items() if value is not None}
-    given = {name: value for name, value in given.items() if value is not False}
+    given = {k: v for k, v in dict(locals()).items() if v is not None and v is not False}
     if (plan is None) == (model is None):
         raise UsageError("A run trains a model or runs a plan. Give one of --model and --plan.")
     settings = make_settings(given | {"min_clients": min_clients}, plan is None, Ledger())
@@ -97,6 +88,8 @@ def init_run(
         config, files, task = _start_model(model, settings, tied is None, storage_options)
     else:
         opened = read_plan(plan, phase, storage_options)
+        if opened.state:
+            checkpoint = find_checkpoint(plan, checkpoint, storage_options)
         config, files, task = _start_plan(opened, checkpoint, settings, storage_options)
     check_privacy(config, given)
     if config.is_masked:
@@ -116,7 +109,8 @@ def _start_model(
     model, tensors = read_model(source, options)
     own = settings.model
     assert own is not None
-    own = dataclasses.replace(own, tied=find_ties(model, tensors)) if finds_ties else own
+    if finds_ties:
+        own = dataclasses.replace(own, tied=find_ties(model, tensors))
     check_names(model, own)
     optimizer, description = make_optimizer(model, own), records.dump(model)
     savepoint = optimizer.start(tensors)
@@ -145,10 +139,8 @@ def _start_plan(
     return config, files, plan_task(plan, config.settings)
 
 
-def check_runnable(plan: Plan, settings: Settings) -> "PlanReport":
+def check_runnable(plan: Plan, settings: Settings) -> PlanReport:
     """Returns a description of a plan that can run under these settings, or raises PlanError."""
-    from fedbeam.engine.plans.check import check_plan  # It imports TensorFlow.
-
     report = check_plan(plan)
     if not settings.clear_secure_sums:
         find_masked(plan.aggregation)
@@ -156,7 +148,7 @@ def check_runnable(plan: Plan, settings: Settings) -> "PlanReport":
 
 
 def plan_config(
-    plan: Plan, report: "PlanReport", settings: Settings, state: Mapping[str, Buffer]
+    plan: Plan, report: PlanReport, settings: Settings, state: Mapping[str, Buffer]
 ) -> RoundConfig:
     """Returns the config of a plan's rounds from this state on."""
     tensors, size = len(report.update_tensors), report.update_bytes
@@ -173,6 +165,4 @@ def import_savepoint(run: Run, savepoint: bytes) -> RoundInputs:
 
 
 def _prepare(plan: Plan, savepoint: bytes, name: str) -> dict[str, Buffer]:
-    from fedbeam.engine.plans.check import check_savepoint
-
     return state_files(plan.prepare(check_savepoint(plan, savepoint, name), Seed.draw()))

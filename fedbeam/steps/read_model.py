@@ -4,6 +4,7 @@ import io
 import json
 import os
 import zipfile
+import zlib
 
 import numpy as np
 
@@ -87,8 +88,8 @@ def _read_file(file: Folder, shown: str) -> _Found:
     if content[:4] == b"PK\x03\x04":
         try:
             arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
-        except (ValueError, zipfile.BadZipFile):
-            raise DataError("it is a zip archive, but no .npz file of numbers") from None
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+            raise DataError("it is a zip archive, but no intact .npz file of numbers") from None
         is_list = list(arrays) == [f"arr_{number}" for number in range(len(arrays))]
         tensors, structure = flatten(list(arrays.values()) if is_list else arrays)
         return tensors, {}, structure

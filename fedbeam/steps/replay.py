@@ -1,4 +1,4 @@
-"""Recomputes a committed round, and says why if it comes out otherwise."""
+"""Recomputes a committed round, and explains any difference."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from fedbeam.steps.round import apply
 from fedbeam.steps.tasks import library_versions, load_server_step
 from fedbeam.storage import Folder
 
-# These say something about the record. Any other error is a failure of the replay itself.
+# These errors mean that the round differs. Any other is a failure of the replay itself.
 _FINDINGS = (CorruptRunError, MissingFileError, NotReadyError, RoundError)
 
 
@@ -78,7 +78,7 @@ class Replayer:
 
     def _store(self, finding: RoundReplay) -> None:
         path = f"results/{finding.round}.json"
-        # If this step has run before, it took the partials away, and its finding is the true one.
+        # A repeat of this step finds the partials deleted, so only the first result is right.
         if not self.scratch.exists(path):
             self.scratch.write(path, records.dump(finding), durable=False)
 

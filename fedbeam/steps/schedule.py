@@ -1,10 +1,11 @@
 """When a round is due: at its goal, or past its deadline."""
 
-import datetime
+import time
 from collections.abc import Collection
 
 from fedbeam.errors import NotReadyError, UsageError
 from fedbeam.runs.run import Run
+from fedbeam.runs.stalls import commit_time
 from fedbeam.runs.uploads import client_name, count_clients
 
 
@@ -36,8 +37,7 @@ def require_due(
             return
         awaited.append(f"its goal of {goal:,}")
     if deadline is not None:
-        opened = datetime.datetime.fromisoformat(run.commit(round - 1).committed_at)
-        age = (datetime.datetime.now(datetime.UTC) - opened).total_seconds()
+        age = time.time() - commit_time(run.commit(round - 1))
         if max(age, 0) >= deadline:  # Another machine's clock may be ahead.
             return
         awaited.append(f"its deadline, in {deadline - age:,.0f} s")

@@ -43,7 +43,7 @@ _UNUSED_BY = {"sgd": ("beta1", "beta2", "tau"), "adagrad": ("momentum", "beta2")
 _MAX_CLIENT_CONFIG_BYTES = 1 << 16
 
 
-def check_numbers(given: Mapping[str, Any]) -> dict[str, Any]:
+def _check_numbers(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments with each number as a plain one, or raises UsageError."""
     checked = dict(given)
     for name, allowed in _RANGES.items():
@@ -56,8 +56,8 @@ def check_numbers(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_settings(given: Mapping[str, Any], is_model: bool, spent: Ledger) -> Settings:
-    """Returns the settings for the arguments that were given. `spent` is what a budget has lost."""
-    given = check_numbers(given)
+    """Returns the settings for the arguments that were given. `spent` has the run's past rounds."""
+    given = _check_numbers(given)
     if is_model:
         refuse(given, FOR_PLANS, "a model run")
     else:
@@ -83,11 +83,11 @@ def make_settings(given: Mapping[str, Any], is_model: bool, spent: Ledger) -> Se
 
 
 def check_privacy(config: RoundConfig, given: Mapping[str, Any]) -> None:
-    """Raises UsageError for the options of a run with noise, where they would mean nothing."""
-    for name in () if config.task.noise else (name for name in FOR_NOISE if name in given):
+    """Raises UsageError if a privacy option was given to a run that cannot use it."""
+    if not config.task.noise and (names := [name for name in FOR_NOISE if name in given]):
         remedy = "Give --noise-multiplier and --clip" if config.settings.model else "Use a DP plan"
         raise UsageError(
-            f"{flag(name)} is for a run with noise. With no noise, no bound on epsilon holds. "
+            f"{flag(names[0])} is for a run with noise. With no noise, no bound on epsilon holds. "
             f"{remedy}, or leave it out."
         )
     if config.is_masked and config.settings.max_participations:

@@ -69,7 +69,7 @@ def require_usable_budget(total: Total, what: str, is_new: bool) -> None:
 def spend(
     attempt: "Attempt", task: "Task", outputs: Mapping[str, Buffer], folded: "FoldedRound"
 ) -> Spending:
-    """Returns what the attempt's commit must hold, or raises BudgetError."""
+    """Returns the run's spending after this round, for its commit, or raises BudgetError."""
     run, round, config = attempt.run, attempt.round, attempt.config
     previous, settings = run.commit(round - 1), config.settings
     event, before = task.event(reader(run, attempt.inputs)), read_ledger(run, previous)
@@ -86,14 +86,14 @@ def spend(
 
 
 def next_event(task: "Task", state: Mapping[str, Buffer]) -> Event:
-    """Returns the event of a round that starts from these files."""
+    """Returns what a round that starts from these files would spend."""
     return task.event(lambda name: state.get(name, b""))
 
 
 def inherit(parent: Run, config: RoundConfig, next: Event, folder: Folder, first: int) -> Spending:
     """Returns what a fork starts from: all that its parent has released, in any round."""
     ledger, table = Ledger().add(_LOST), None
-    # Not the search for the last commit: a fork is how to get out from behind a lost one.
+    # A listing, since `last_round` raises if a commit is lost, and forking is the remedy for that.
     found = paths.numbers(parent.folder.children(paths.ROUNDS))
     for round in reversed(found or [parent.info.first_round]):
         with contextlib.suppress(CorruptRunError):
@@ -147,6 +147,7 @@ def _read_event(run: Run, config: RoundConfig, state: Files) -> Event:
 
 
 def reader(run: Run, files: Files) -> Callable[[str], Buffer]:
+    """Returns a function that reads these files by name, and gives no bytes for any other."""
     return lambda name: run.read(files[name]) if name in files else b""
 
 

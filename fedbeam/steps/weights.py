@@ -25,8 +25,8 @@ class RoundWeights:
     """What an export calls them."""
     structure: Structure
     metadata: dict[str, str]
-    is_whole_state: bool = False
-    """Whether these are all the state's numbers, because the plan marks no model."""
+    may_hold_seed: bool = False
+    """Whether these are all the numbers of a state that holds a noise seed."""
 
     def arranged(self) -> Weights:
         """Returns copies, in the form that the model was given in. A plan's is a list."""
@@ -34,13 +34,14 @@ class RoundWeights:
 
 
 def read_weights(run: Run, round: int) -> RoundWeights:
-    savepoint, settings = read_savepoint(run, round), run.config().settings.model
-    if settings:
+    """Returns a round's model, as the plan or settings of that round define it."""
+    savepoint, config = read_savepoint(run, round), run.commit(round).config
+    if settings := config.settings.model:
         model = load_model(run)
         tensors = safetensors.decode(make_optimizer(model, settings).export(savepoint)).tensors()
         return RoundWeights(tensors, list(tensors), model.structure, model.metadata)
-    tensors = read_tensors(savepoint) if savepoint else {}
-    state = [name for name in load_plan(run).state if name in tensors]
+    plan, tensors = load_plan(run, config), read_tensors(savepoint) if savepoint else {}
+    state = [name for name in plan.state if name in tensors]
     marked = model_weights(state)
     names = _in_model_order(marked or [name for name in state if tensors[name].dtype.kind != "O"])
     if not names:
@@ -50,7 +51,8 @@ def read_weights(run: Run, round: int) -> RoundWeights:
         )
     digits = max(len(str(len(names))), 3)
     file_names = [f"{at:0{digits}d}_{_label(name)}" for at, name in enumerate(names)]
-    return RoundWeights({name: tensors[name] for name in names}, file_names, names, {}, not marked)
+    has_seed = not marked and plan.keeps_seed_in_state
+    return RoundWeights({name: tensors[name] for name in names}, file_names, names, {}, has_seed)
 
 
 def _in_model_order(names: Iterable[str]) -> list[str]:

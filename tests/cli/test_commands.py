@@ -8,6 +8,7 @@ import subprocess
 import sys
 import termios
 
+import numpy as np
 import pytest
 
 from examples import own_pipeline
@@ -87,7 +88,8 @@ def test_a_terminal_shows_a_progress_bar(tmp_path):
             ["--plan", PLAN, "--checkpoint", Case("mime_lite-v1").folder / "initial.ckpt"],
             "does not fit",
         ),
-        (["--plan", PLAN], "--checkpoint"),
+        (["--plan", CASE.updates(1)], "is a folder. Give a file"),
+        (["--plan", PLAN, "--checkpoint", CASE.folder], "Give the initial.ckpt in it"),
         (["--plan", PLAN, "--checkpoint", INITIAL, "--phase", "v2"], "no v2 phase"),
         (["--plan", "nonsense://plan.pb"], "nonsense://"),
     ],
@@ -107,6 +109,25 @@ def test_a_checkpoint_with_another_shape_is_refused(name, tmp_path):
 
     with pytest.raises(ValueError, match=rf"{kernel} is float32\[3, 4\]"):
         Case(name).init(tmp_path, checkpoint=checkpoints.encode(tensors))
+
+
+def test_init_finds_the_checkpoint_beside_the_plan_or_asks_for_it(tmp_path, cli):
+    (lone := tmp_path / "plan.pb").write_bytes(PLAN.read_bytes())
+
+    assert cli("init", tmp_path / "a", "--plan", PLAN, "--min-clients", 2).status == 0
+    refused = cli("init", tmp_path / "b", "--plan", lone, "--min-clients", 2)
+
+    assert (tmp_path / "a/rounds/000000/savepoint.ckpt").read_bytes() == INITIAL.read_bytes()
+    assert refused.status == 2 and "with --checkpoint" in refused.err
+
+
+def test_a_damaged_npz_model_is_explained(tmp_path, cli):
+    np.savez_compressed(file := tmp_path / "model.npz", w=np.arange(999.0))
+    file.write_bytes(file.read_bytes()[:60] + b"\xff" * 40 + file.read_bytes()[100:])
+
+    done = cli("init", tmp_path / "run", "--model", file, "--min-clients", 2)
+
+    assert done.status == 1 and "no intact .npz file" in done.err
 
 
 def test_init_replaces_nothing(tmp_path, cli):

@@ -170,6 +170,15 @@ def test_a_change_that_was_cut_short_is_finished_by_the_next_round(run, monkeypa
     assert b'"lr":5' in run.folder.read("clients/config.json")
 
 
+@pytest.mark.parametrize("off", [False, 0, "off"])
+def test_a_switch_is_turned_off_as_any_other_setting_is(off, run):
+    fedbeam.configure(run.folder, unweighted=True, clip=1)
+
+    settings = fedbeam.configure(run.folder, unweighted=off, clip=off).settings
+
+    assert (settings["unweighted"], settings["clip"]) == (False, None)
+
+
 def test_rival_changes_all_take_effect(run):
     wanted = {"learning_rate": 0.5, "min_clients": 3, "clip": 2.0, "shard_size": 7}
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import fedbeam
+from fedbeam.errors import UsageError
 from fedbeam.pipelines.runners.launcher import Launcher
 from fedbeam.storage import read_file
 from tests.simulation.records import write_clients
+from tests.support import analytics
 from tests.support.commands import fedbeam_command
 from tests.support.corpus import Case, snapshot
 from tests.support.plans import sum_run
@@ -67,12 +69,12 @@ def test_a_repeat_replaces_its_result_and_another_sample_does_not(run, data):
 def test_failing_clients_are_reported_and_left_out(run, data):
     (data / "broken.tfrecord").write_bytes(b"no records")
     write_clients(data, {"wild": [{"x": [np.nan] * 4, "y": [0.0]}]})
-    setbacks = []
+    warnings = []
 
-    results = fedbeam.evaluate(run, PLAN, data, [2, 3], on_setback=setbacks.append)
+    results = fedbeam.evaluate(run, PLAN, data, [2, 3], on_warning=warnings.append)
 
     assert [(each.accepted, each.failed) for each in results] == [(5, 2), (5, 2)]
-    assert [text.split()[3] for text in setbacks] == ["broken", "wild"]
+    assert [text.split()[3] for text in warnings] == ["broken", "wild"]
 
 
 def test_data_that_no_client_can_read_is_an_error(run, tmp_path):
@@ -121,6 +123,16 @@ def test_wrong_requests_are_explained(run, data, tmp_path, cli):
     assert "with --checkpoint" in error(lone)
     assert error(lone, "--checkpoint", EVALUATION / "initial.ckpt") == ""
     assert "changes the model" in error(run / "plan.pb")
+
+
+def test_metrics_of_uneven_length_are_explained(run):
+    with pytest.raises(UsageError, match="Return a dict of numbers"):
+        fedbeam.evaluate(run, function=lambda _: {"by_class": [[1], [1, 2]]})
+
+
+def test_a_driver_refuses_at_once_to_evaluate_analytics(tmp_path):
+    with pytest.raises(UsageError, match="no model to evaluate"):
+        fedbeam.watch(analytics.start(tmp_path), 1, rounds=0, evaluate=lambda _: {})
 
 
 @pytest.mark.slow

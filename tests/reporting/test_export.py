@@ -4,8 +4,11 @@ import safetensors.numpy
 import tensorflow as tf
 
 import fedbeam
+from fedbeam.errors import StorageError
+from fedbeam.runs.expiry import Expiry
 from fedbeam.storage import read_file
-from tests.support.corpus import Case, read_tensors, savepoint_path
+from tests.support.corpus import Case, read_tensors, savepoint_path, snapshot
+from tests.support.model_runs import ModelRun, floats
 from tests.support.plans import SmallRun, sum_run, v1_plan
 
 MODEL = "server/global_model_weights"
@@ -148,12 +151,47 @@ def test_what_cannot_be_exported_is_explained(run, tmp_path, cli):
     assert not out.exists()
 
 
-def test_an_export_never_holds_a_noise_seed(tmp_path, cli):
+def test_an_export_replaces_no_file_of_the_run(tmp_path, cli):
+    ModelRun(tmp_path, {"w": floats(1)})
+    before = snapshot(tmp_path)
+
+    done = cli("export", tmp_path, "--out", tmp_path / "rounds/000000/savepoint.safetensors")
+
+    assert (done.status, "the run's own files" in done.err) == (2, True)
+    assert snapshot(tmp_path) == before
+    assert cli("export", tmp_path, "--out", tmp_path / "model.safetensors").status == 0
+
+
+def test_a_past_model_keeps_the_tensors_that_a_later_plan_drops(tmp_path):
+    zeros = {"a": np.zeros(2, "f4"), "b": np.zeros(3, "f4")}
+    sum_run(tmp_path, zeros=zeros).upload({"client": 1}).round()
+    fedbeam.configure(tmp_path, plan=v1_plan({"a": zeros["a"]}))
+
+    assert [each.tolist() for each in fedbeam.load_weights(tmp_path, 1)] == [[1] * 2, [1] * 3]
+
+
+def test_an_earlier_model_loads_by_a_numpy_integer_and_without_private_files(tmp_path, monkeypatch):
+    def refuse(_run):
+        raise StorageError("Permission denied.")
+
+    run = ModelRun(tmp_path, {"w": floats(1)})
+    run.upload("a", {"w": floats(2)})
+    run.round()
+    monkeypatch.setattr(Expiry, "read", refuse)
+
+    assert fedbeam.load_weights(tmp_path, np.argmax([0.9, 0.8]))["w"] == 1
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_export_never_holds_a_noise_seed(is_replaced, tmp_path, cli):
     def with_noise(state, total):
         return total + tf.cast(tf.random.stateless_normal([2], seed=state), tf.int64)
 
     zeros = {"seed": np.zeros(2, "i8")}
     run = SmallRun(tmp_path / "run", v1_plan(zeros, apply=with_noise), zeros)
+
+    if is_replaced:
+        fedbeam.configure(run.folder, plan=v1_plan(zeros), yes=True)
 
     done = cli("export", run.folder, "--out", tmp_path / "model.npz")
 

@@ -8,6 +8,7 @@ from fedbeam import checkpoints
 from tests.support.corpus import NAMES, Case, read_tensors
 
 FEDAVG = Case("fedavg_momentum-v1")
+PLAN = FEDAVG.folder / "plan.pb"
 UPLOAD = FEDAVG.updates(1) / "client-0.ckpt"
 
 
@@ -58,17 +59,15 @@ def test_each_plan_accepts_its_own_clients_upload(name, cli):
 def test_a_plan_says_why_it_would_reject_an_upload(tmp_path, cli, tensor, reason):
     file = write(tmp_path / "file", read_tensors(UPLOAD) | {"update/1/0": np.asarray(tensor)})
 
-    done = cli("inspect", file, "--plan", FEDAVG.folder / "plan.pb")
+    done = cli("inspect", file, "--plan", PLAN)
 
     assert done.status == 1
     assert f"would reject this upload: {reason}" in done.out
 
 
 def test_a_savepoint_is_judged_as_one(cli):
-    plan = FEDAVG.folder / "plan.pb"
-
-    own = cli("inspect", FEDAVG.folder / "initial.ckpt", "--plan", plan)
-    other = cli("inspect", Case("fedavg_adam-v1").folder / "initial.ckpt", "--plan", plan)
+    own = cli("inspect", FEDAVG.folder / "initial.ckpt", "--plan", PLAN)
+    other = cli("inspect", Case("fedavg_adam-v1").folder / "initial.ckpt", "--plan", PLAN)
 
     assert "would accept this savepoint" in own.out
     assert "would reject this savepoint: server/" in other.out
@@ -78,8 +77,19 @@ def test_an_unreadable_file_is_an_error_or_a_plans_reason(tmp_path, cli):
     (file := tmp_path / "empty").touch()
 
     assert f"Cannot read {file}: empty file" in cli("inspect", file).err
-    assert "upload: empty file" in cli("inspect", file, "--plan", FEDAVG.folder / "plan.pb").out
+    assert "upload: empty file" in cli("inspect", file, "--plan", PLAN).out
     assert "does not exist" in cli("inspect", tmp_path / "absent").err
+
+
+def test_a_plan_or_a_folder_is_named_as_what_it_is(tmp_path, cli):
+    (renamed := tmp_path / "file").write_bytes(gzip.compress(PLAN.read_bytes()))
+    (empty := tmp_path / "empty").mkdir()
+
+    for file in (PLAN, renamed):
+        assert "is a plan, not a file of tensors" in cli("inspect", file).err
+    for command in ("inspect", "check"):
+        for folder in (tmp_path, empty):
+            assert f"{folder} is a folder" in cli(command, folder).err
 
 
 def test_two_files_show_their_differences(tmp_path, cli):

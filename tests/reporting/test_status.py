@@ -191,3 +191,10 @@ def test_a_query_whose_deltas_end_its_budget_says_so(delta, is_the_limit, tmp_pa
 
     assert "0 rounds left" in status.out and refused.status == 4
     assert ("--delta" in status.out, "--delta" in refused.err) == (is_the_limit, is_the_limit)
+
+
+def test_a_query_is_not_described_as_a_model(tmp_path, cli):
+    analytics.run_query(tmp_path, [analytics.words(a=1)])
+
+    assert ["round", "accepted", "rejected", "late", "time"] in words(cli("status", tmp_path).out)
+    assert "2 columns; an upload may take" in cli("check", tmp_path / "plan.pb").out

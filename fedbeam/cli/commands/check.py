@@ -1,18 +1,18 @@
 """Say whether a plan can run, and how."""
 
 import argparse
-import dataclasses
 from typing import TYPE_CHECKING
 
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli import settings
-from fedbeam.cli.printing import byte_size, counted, say, say_json, table
-from fedbeam.reporting.privacy import describe_total, spell_epsilon
+from fedbeam.cli.printing import byte_size, say, say_json, table
+from fedbeam.reporting.display import describe_total, spell_epsilon
+from fedbeam.text import counted
 
 if TYPE_CHECKING:
     from fedbeam.engine.graphs.noise import Noise
-    from fedbeam.steps.forecast import CheckedPlan
+    from fedbeam.steps.check import CheckedPlan
 
 EXAMPLE = "fedbeam check plan.pb"
 
@@ -32,15 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     report = fedbeam.check(**shared.keywords(arguments))
     if arguments.json:
-        say_json(dataclasses.asdict(report))
+        say_json(report)
         return
     secure = [f"{name}: {bound}" for name, bound in report.secure_sums.items()]
     if secure:
         secure.append("by secure aggregation, unless `init` is given --clear-secure-sums")
-    update = (
-        f"{counted(len(report.update_tensors), 'tensor')}, {byte_size(report.update_bytes)}; "
-        f"an upload may take {byte_size(report.upload_limit)}"
-    )
+    update = counted(len(report.update_tensors), "column" if report.analytics else "tensor")
+    if report.update_bytes:  # It is 0 where no shape is fixed.
+        update += f", {byte_size(report.update_bytes)}"
+    update += f"; an upload may take {byte_size(report.upload_limit)}"
     sections = {
         "phases": [f"{' and '.join(report.phases)}; {report.phase} runs"],
         "path": [f"{report.path}: {report.path_reason}"],
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _privacy_sections(report: "CheckedPlan") -> dict[str, list[str]]:
     if report.privacy is None:
-        return {"privacy": ["its state tells what a round spends: give --checkpoint"]}
+        return {"privacy": ["give --checkpoint to see what a round spends"]}
     lines = [
         f"epsilon {spell_epsilon(epsilon)} at delta {delta:g} after {counted(rounds, 'round')}"
         for rounds, (epsilon, delta) in report.spent_after.items()

@@ -37,11 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the server's address, or a model run's folder or bucket",
     )
     model = parser.add_argument_group("for a model")
-    model.add_argument(
-        "--train",
-        metavar="FILE.py:NAME",
-        help="train(weights, config), which returns the weights, a number of examples and metrics",
-    )
+    shared.add_train(model)
     model.add_argument("--name", help="this client's name, which no other may have")
     model.add_argument(
         "--insecure", action="store_true", help="allow plain HTTP to another machine"

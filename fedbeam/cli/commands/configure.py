@@ -5,14 +5,14 @@ The value `off` turns off the clip, the noise, the budget or a limit. Defaults a
 """
 
 import argparse
-import dataclasses
 from typing import TYPE_CHECKING
 
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli import settings, views
-from fedbeam.cli.printing import counted, say, say_json, table
+from fedbeam.cli.printing import say, say_json, table
 from fedbeam.errors import UsageError
+from fedbeam.text import counted
 
 if TYPE_CHECKING:
     from fedbeam.steps.configure import Configuration
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         given["set"][name.strip()] = settings.parse_value(text)
     result = fedbeam.configure(**given)
     if arguments.json:
-        say_json({k: v for k, v in dataclasses.asdict(result).items() if k != "config"})
+        say_json({name: value for name, value in vars(result).items() if name != "config"})
     else:
         lines = _change_lines(result) if result.changed else _setting_lines(result)
         say(*lines, *views.privacy_lines(result.privacy))

@@ -5,7 +5,6 @@ appear in `status` and `report`.
 """
 
 import argparse
-import dataclasses
 
 import fedbeam
 from fedbeam.cli import arguments as shared
@@ -49,24 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    keywords = shared.keywords(arguments)
+    keywords["function"] = arguments.function and load(arguments.function)
     with progress_bar("Evaluating", "round") as progress:
-        results = fedbeam.evaluate(
-            arguments.run,
-            arguments.plan,
-            arguments.data,
-            arguments.rounds,
-            arguments.beam_options,
-            function=arguments.function and load(arguments.function),
-            checkpoint=arguments.checkpoint,
-            clients=arguments.clients,
-            seed=arguments.seed,
-            name=arguments.name,
-            phase=arguments.phase,
-            storage_options=arguments.storage_options,
-            on_setback=note,
-            progress=progress,
-        )
+        results = fedbeam.evaluate(**keywords, on_warning=note, progress=progress)
     if arguments.json:
-        say_json({"evaluations": list(map(dataclasses.asdict, results))})
+        say_json({"evaluations": results})
     else:
         say(*evaluation_lines(results))

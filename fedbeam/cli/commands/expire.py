@@ -10,7 +10,8 @@ import re
 
 import fedbeam
 from fedbeam.cli import arguments as shared
-from fedbeam.cli.printing import byte_size, counted, say, table
+from fedbeam.cli.printing import byte_size, say, table
+from fedbeam.text import counted
 
 EXAMPLE = "fedbeam expire runs/digits --keep-uploads 30 --keep-savepoints 100 --yes"
 
@@ -29,13 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    result = fedbeam.expire(
-        arguments.run,
-        arguments.keep_uploads,
-        arguments.keep_savepoints,
-        yes=arguments.yes,
-        storage_options=arguments.storage_options,
-    )
+    result = fedbeam.expire(**shared.keywords(arguments))
     kinds = collections.defaultdict(list)
     for each in result.expired:
         kinds[each.kind, _NUMBERED.sub("", each.path)].append(each)

@@ -10,7 +10,8 @@ import argparse
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.long_running import add_tensorboard
-from fedbeam.cli.printing import counted, say
+from fedbeam.cli.printing import say
+from fedbeam.text import counted
 
 EXAMPLE = "fedbeam export runs/digits --round 30 --out digits.safetensors"
 

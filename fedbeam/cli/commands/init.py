@@ -10,7 +10,7 @@ from fedbeam.cli.views import file_rows, privacy_lines
 
 EXAMPLE = (
     "fedbeam init runs/mine --model model.safetensors --min-clients 10\n"
-    "  fedbeam init runs/digits --plan plan.pb --checkpoint initial.ckpt --min-clients 10"
+    "  fedbeam init runs/digits --plan plan.pb --min-clients 10"
 )
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for_plans.add_argument("--plan", metavar="P", help="the plan's path or URL")
     for_plans.add_argument(
-        "--checkpoint", metavar="C", help="the initial state, if the plan has one"
+        "--checkpoint", metavar="C", help="its initial state (default: the initial.ckpt beside it)"
     )
 
 

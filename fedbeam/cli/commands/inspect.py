@@ -4,13 +4,13 @@ With --plan or --run it also says whether that would accept the file, and exits 
 """
 
 import argparse
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fedbeam.cli import arguments as shared
-from fedbeam.cli.printing import byte_size, counted, metric_value, say, say_json, table
+from fedbeam.cli.printing import byte_size, metric_value, say, say_json, table
+from fedbeam.text import counted
 
 if TYPE_CHECKING:
     from fedbeam.reporting.inspection import Comparison, Inspection, TensorSummary
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         lines = _inspection_lines(arguments.file, found, "run" if arguments.run else "plan")
         rejected = found.acceptance is not None and not found.acceptance.accepted
     if arguments.json:
-        say_json(_without_non_finite(dataclasses.asdict(found)))
+        say_json(found)
     else:
         say(*lines)
     return int(rejected)
@@ -78,11 +78,3 @@ def _comparison_lines(found: "Comparison") -> Iterator[str]:
     differing = counted(len(found.differences), "tensor")
     yield f"The files differ in {differing}, and agree in {found.same:,}."
     yield from table(((each.name, each.description) for each in found.differences), indent="  ")
-
-
-def _without_non_finite(found: dict) -> dict:
-    """Returns the result with null for a NaN or infinite difference, which JSON cannot hold."""
-    for difference in found.get("differences", ()):
-        if not math.isfinite(difference["largest"] or 0):
-            difference["largest"] = None
-    return found

@@ -9,8 +9,9 @@ import argparse
 from typing import TYPE_CHECKING
 
 from fedbeam.cli import arguments as shared
-from fedbeam.cli.printing import counted, progress_bar, say, say_json, table
+from fedbeam.cli.printing import progress_bar, say, say_json, table
 from fedbeam.cli.views import round_json, say_round
+from fedbeam.text import counted
 
 if TYPE_CHECKING:
     from fedbeam.pipelines.round import SubmittedRound

@@ -10,11 +10,7 @@ import argparse
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.loading import load
-from fedbeam.cli.long_running import (
-    add_evaluation,
-    add_tensorboard,
-    evaluation_keywords,
-)
+from fedbeam.cli.long_running import add_evaluation, add_tensorboard, evaluation_keywords
 from fedbeam.cli.printing import note, progress_bar
 from fedbeam.cli.views import say_round
 
@@ -27,11 +23,7 @@ EXAMPLE = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_run(parser)
     model = parser.add_argument_group("for a model")
-    model.add_argument(
-        "--train",
-        metavar="FILE.py:NAME",
-        help="train(weights, config), which returns the weights, a number of examples and metrics",
-    )
+    shared.add_train(model)
     model.add_argument(
         "--population",
         nargs="+",
@@ -65,25 +57,16 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     above_the_bar = tqdm.external_write_mode()
-    evaluation = evaluation_keywords(arguments)
-    evaluation["on_evaluation"] = above_the_bar(evaluation["on_evaluation"])
+    keywords = shared.keywords(arguments) | evaluation_keywords(arguments)
+    keywords |= {
+        "train": arguments.train and load(arguments.train),
+        "population": _population(arguments.population),
+        "on_round": above_the_bar(say_round),
+        "on_evaluation": above_the_bar(keywords["on_evaluation"]),
+        "on_setback": above_the_bar(lambda text: note(*text.split("\n"))),
+    }
     with progress_bar("Training", "client") as progress:
-        fedbeam.simulate(
-            arguments.run,
-            arguments.data,
-            arguments.clients,
-            arguments.rounds,
-            arguments.beam_options,
-            train=arguments.train and load(arguments.train),
-            population=_population(arguments.population),
-            seed=arguments.seed,
-            tensorboard=arguments.tensorboard,
-            storage_options=arguments.storage_options,
-            on_round=above_the_bar(say_round),
-            on_setback=above_the_bar(lambda text: note(*text.split("\n"))),
-            progress=progress,
-            **evaluation,
-        )
+        fedbeam.simulate(**keywords, progress=progress)
 
 
 def _population(words: list[str] | None) -> int | list[str] | None:

@@ -1,12 +1,11 @@
 """Show where a run stands.
 
-By default: the plan, the last 20 rounds, signs of trouble, rejections by reason, evaluations and
-the open round.
+By default it shows the plan or model, the last 20 rounds, signs of trouble, rejections by reason,
+evaluations and the open round.
 """
 
 import argparse
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import fedbeam
@@ -40,19 +39,19 @@ def run(arguments: argparse.Namespace) -> None:
     found = fedbeam.status(
         **shared.keywords(arguments, "csv") | {"all": arguments.all or arguments.csv}
     )
-    forms: list[Callable[[Any], Any]] = [views.status_lines, views.status_json, views.history_rows]
-    if arguments.outliers:
-        forms = [
-            lambda f: views.outlier_lines(f, arguments.run),
-            dataclasses.asdict,
-            views.outlier_rows,
-        ]
-    elif arguments.round is not None:
-        forms = [views.upload_lines, views.uploads_json, views.upload_rows]
-    as_lines, as_json, as_rows = forms
+    as_lines, as_json, as_rows = _views(arguments)
     if arguments.json:
         say_json(as_json(found))
     elif arguments.csv:
         say_csv(as_rows(found))
     else:
         say(*as_lines(found))
+
+
+def _views(arguments: argparse.Namespace) -> Sequence[Callable[[Any], Any]]:
+    """Returns the functions that give the result as lines, as JSON and as rows."""
+    if arguments.outliers:
+        return lambda found: views.outlier_lines(found, arguments.run), vars, views.outlier_rows
+    if arguments.round is not None:
+        return views.upload_lines, views.uploads_json, views.upload_rows
+    return views.status_lines, views.status_json, views.history_rows
