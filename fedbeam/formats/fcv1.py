@@ -5,6 +5,7 @@ rejection quotes the file, because reasons are shown to people who may not see a
 """
 
 import dataclasses
+import functools
 import io
 import itertools
 import math
@@ -37,10 +38,9 @@ _DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 _DTYPE_TAG, _SHAPE_TAG, _CONTENT_TAG, _SIZE_TAG, _SIZES_TAG = 0x08, 0x12, 0x22, 0x08, 0x0A
 _FIXED_BYTES = {1: 8, 5: 4}
 _MAX_RECORDS, _MAX_FIELDS, _MAX_RANK = 20_000, 1 << 20, 32
-_FREE_FIELDS = 4
-"""A message's first fields do not count toward the limit, since a cached header skips them."""
 _MAX_LENGTH_STEPS = 500
 _MAX_CACHED, _MAX_CACHED_BYTES, _MAX_CACHED_RECORDS = 1 << 12, 256, 256
+_MAX_USUAL_SHAPE_BYTES = 32
 _COPIED_BYTES = 1 << 20
 
 Content = tuple[Buffer, Buffer]
@@ -102,12 +102,24 @@ class Report:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class _Form:
-    """A record's name, dtype and shape. Each is made once, and compared by identity."""
+    """A record's name, dtype and shape. The usual ones are cached, and compared by identity."""
 
     spec: TensorSpec
     name: str
     strings: int
     """The number of strings in it, which is 0 for numbers."""
+    size: int | None
+    """The size of its content in bytes, which is unknown for strings."""
+
+    @classmethod
+    def of(cls, name: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> "_Form":
+        spec, count = (
+            TensorSpec(name.decode(errors="surrogateescape"), dtype, shape),
+            math.prod(shape),
+        )
+        if dtype is STRING:
+            return cls(spec, spec.name, count, None)
+        return cls(spec, spec.name, 0, count * dtype.itemsize)
 
 
 class ReportReader:
@@ -118,13 +130,12 @@ class ReportReader:
 
     # All readers share these caches, since one shard may have too few files to fill them.
     _headers: ClassVar[dict[bytes, tuple[_Form, int]]] = {}
-    _forms: ClassVar[dict[TensorSpec, _Form]] = {}
     _specs: ClassVar[dict[tuple[_Form, ...], dict[str, TensorSpec]]] = {}
 
     def __init__(self) -> None:
         self._header_sizes = [0] * _MAX_CACHED_RECORDS
         """The size of each record's header in the last file: a guess for the next file."""
-        self._fields_left = 0
+        self._fields_left = _MAX_FIELDS
 
     def open(self, content: Buffer) -> Report:
         """Checks every record of a file that is not gzipped. The report outlives `content`."""
@@ -179,29 +190,24 @@ class ReportReader:
 
     def _parse_record(self, data: bytes, at: int, place: int) -> tuple[_Form, int, int, int] | None:
         """Returns its form, where its content starts and stops, and where the next one starts."""
-        fields_left = self._fields_left
         try:
             size, name_start = read_varint(data, at, len(data))
             if not size:
                 return None
-            name_stop = name_start + size
-            size, message = read_varint(data, name_stop, len(data))
+            name = data[name_start : name_start + size]
+            size, message = read_varint(data, name_start + size, len(data))
             if (following := message + size) > len(data):
                 raise _malformed("it is truncated")
-            dtype, shape, start, stop = self._parse_tensor(data, message, following)
+            if usual := _parse_usual(name, data, message, following):
+                (form, start), stop = usual, following
+            else:
+                dtype, shape, start, stop = self._parse_tensor(data, message, following)
+                form = _Form.of(name, dtype, shape)
         except CheckpointError:
             raise _malformed("it is truncated, or a number in it does not end") from None
-        count = math.prod(shape)
-        if stop - start < count if dtype is STRING else stop - start != count * dtype.itemsize:
+        if stop - start < form.strings or form.size not in (None, stop - start):
             raise _malformed("a tensor's content does not fill its shape")
-        spec = TensorSpec(data[name_start:name_stop].decode(errors="surrogateescape"), dtype, shape)
-        form = self._forms.get(spec) or _Form(spec, spec.name, count if dtype is STRING else 0)
-        if (
-            stop == following
-            and start - at <= _MAX_CACHED_BYTES
-            and fields_left == self._fields_left
-        ):
-            _remember(self._forms, spec, form)
+        if usual:
             _remember(self._headers, data[at:start], (form, stop - start))
             self._header_sizes[place % _MAX_CACHED_RECORDS] = start - at
         return form, start, stop, following
@@ -235,10 +241,8 @@ class ReportReader:
 
     def _fields(self, data: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
         """Yields each field's tag, its number or where its bytes start, and where it stops."""
-        for place in itertools.count():
-            if at >= end:
-                return
-            self._fields_left -= place >= _FREE_FIELDS
+        while at < end:
+            self._fields_left -= 1
             if self._fields_left < 0:
                 raise DataError(f"too large: the report has more than {_MAX_FIELDS:,} fields")
             tag, at = read_varint(data, at, end)
@@ -251,6 +255,28 @@ class ReportReader:
             if at > end or tag < 8 or wire not in (0, 2, *_FIXED_BYTES):
                 raise _malformed("a tensor's message cannot be read")
             yield tag, value, at
+
+
+def _parse_usual(name: bytes, data: bytes, at: int, end: int) -> tuple[_Form, int] | None:
+    """Returns a message's form and where its content starts, if it is as writers lay it out.
+
+    That is the dtype, the shape, whose size is then the fourth byte, and the content.
+    """
+    if end - at < 4 or data[at + 3] > _MAX_USUAL_SHAPE_BYTES or len(name) > _MAX_CACHED_BYTES:
+        return None
+    tag = at + 4 + data[at + 3]
+    if tag < end and data[tag] == _CONTENT_TAG and (form := _cached_form(name, data[at:tag])):
+        size, start = read_varint(data, tag + 1, end)
+        return (form, start) if start + size == end else None
+    return None
+
+
+@functools.lru_cache(_MAX_CACHED)
+def _cached_form(name: bytes, fields: bytes) -> _Form | None:
+    try:
+        return _Form.of(name, *ReportReader()._parse_tensor(fields, 0, len(fields))[:2])
+    except DataError:
+        return None
 
 
 def read_lengths(lengths: Buffer) -> np.ndarray:
