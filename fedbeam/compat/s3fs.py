@@ -30,4 +30,6 @@ class S3FileSystem(s3fs.S3FileSystem):
 
 def _drop_dates(response_dict: dict[str, Any], **_: Any) -> None:
     """Takes the dates out of a listing: parsing them is three quarters of its time."""
-    response_dict["body"] = re.sub(rb"<LastModified>[^<]*</LastModified>", b"", response_dict["body"])
+    response_dict["body"] = re.sub(
+        rb"<LastModified>[^<]*</LastModified>", b"", response_dict["body"]
+    )

@@ -1,4 +1,4 @@
-"""Compiles TensorFlow Federated computations into plans."""
+"""Compiles TensorFlow Federated computations and analytics queries into plans."""
 
 import lazy_loader
 

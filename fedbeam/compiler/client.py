@@ -114,7 +114,7 @@ def _as_selector(selector: Any) -> plan_pb2.ExampleSelector:
     if hasattr(selector, "collection_uri"):  # Also the same message from another package.
         return plan_pb2.ExampleSelector.FromString(selector.SerializeToString())
     raise PlanError(
-        f"{selector!r} is no example selector. Give a collection URI, such as app:/examples, "
+        f"{selector!r} is not an example selector. Give a collection URI, such as app:/examples, "
         "or an ExampleSelector."
     )
 
@@ -161,7 +161,7 @@ def _dataset(token: tf.Tensor, selector: plan_pb2.ExampleSelector, index: int) -
 def add_tflite_graph(plan: plan_pb2.Plan) -> None:
     """Adds the client graph for the TFLite interpreter, which Android devices run.
 
-    Warns, and leaves the plan as it is, if the converter refuses: other clients need none.
+    Warns, and leaves the plan as it is, if the converter refuses. Only Android needs the graph.
     """
     graph = tf.compat.v1.GraphDef.FromString(plan.client_graph_bytes.value)
     spec = plan.phase[0].client_phase.tensorflow_spec

@@ -1,4 +1,4 @@
-"""What either compiler gives. This module needs no TFF."""
+"""The result of compiling a process or a query. This module needs no TFF."""
 
 from typing import NamedTuple
 

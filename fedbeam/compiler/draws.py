@@ -1,6 +1,6 @@
-"""Keeps one random draw one draw, where TFF's compiler would copy it into two parts of a round.
+"""Makes sure that a random number is drawn once, although TFF's compiler may copy its op.
 
-The clock counts as a draw too.
+A copy in each half of a round would give two numbers. Reading the clock counts as a draw too.
 """
 
 import dataclasses
@@ -90,9 +90,9 @@ def check_draws_are_placed(computation: tff.Computation) -> None:
 
 
 def split_off_draws(computation: tff.Computation) -> SplitRound | None:
-    """Returns the round in two parts, if one draw both is broadcast and reaches its result.
+    """Returns the round in two parts, if a draw is broadcast and also used by the server step.
 
-    A MapReduceForm keeps nothing between the two, and so would draw twice.
+    A MapReduceForm keeps nothing from the broadcast to that step, so it would draw twice.
     """
     steps = _Steps(computation)
     early = steps.needed(filter(steps.is_broadcast, steps.calls))

@@ -32,7 +32,7 @@ WITHOUT_GRAPPLER = tf.compat.v1.ConfigProto(
 def _children_heed_sigint() -> Iterator[None]:
     """TFF stops its worker by SIGINT, and waits for ever if the worker inherited ignoring it.
 
-    That is so in a shell's background job. A handler that does nothing is not inherited.
+    A shell's background job ignores SIGINT. A handler that does nothing is not inherited.
     """
     is_main = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as restore:
@@ -56,4 +56,4 @@ def temporary_runtime() -> Iterator[None]:
         gc.collect()  # TFF stops its worker in a finalizer, and offers no other way.
 
 
-__all__ = ["WITHOUT_GRAPPLER", "MissingTffError", "computation_pb2", "temporary_runtime", "tff"]
+__all__ = ["WITHOUT_GRAPPLER", "computation_pb2", "temporary_runtime", "tff"]

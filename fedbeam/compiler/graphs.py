@@ -101,7 +101,7 @@ def for_the_server(
 
 
 def _call_by_name(definition: tf.compat.v1.GraphDef) -> None:
-    """Spares each function the optimizer and the placer, which a `PartitionedCall` would run."""
+    """Calls functions directly, since a `PartitionedCall` runs the optimizer and placer on each."""
     signatures = {each.signature.name: each.signature for each in definition.library.function}
     for function, nodes in bodies(definition):
         renamed = {}

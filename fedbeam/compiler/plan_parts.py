@@ -13,7 +13,7 @@ def make_metric(variable: tf.Variable, prefix: str) -> plan_pb2.Metric:
     Its name is the variable's, with `prefix` in place of the first part.
 
     Raises:
-        TypeError: `variable` is no variable of a graph, or `prefix` is no string.
+        TypeError: `variable` is not a graph's variable, or `prefix` is not a string.
     """
     if not hasattr(variable, "read_value"):
         raise TypeError(f"A metric reads a tf.Variable, not a {type(variable).__name__}.")
@@ -29,7 +29,7 @@ def make_tensor_spec_from_tensor(tensor: tf.Tensor, shape_hint: Any = None) -> t
     """Returns a tensor's spec. `shape_hint` fills in what its shape leaves unknown.
 
     Raises:
-        TypeError: `tensor` is no tensor, or the hint contradicts its shape.
+        TypeError: `tensor` is not a tensor, or the hint contradicts its shape.
     """
     if not tf.is_tensor(tensor):
         raise TypeError(f"Expected a tensor, not a {type(tensor).__name__}.")
@@ -49,8 +49,8 @@ def make_measurement(t: tf.Tensor, name: str, tff_type: Any) -> plan_pb2.Measure
     """Returns a measurement, called `name`, that reads the graph's tensor `t`.
 
     Raises:
-        ValueError: `tff_type` is no `tff.TensorType` with the tensor's dtype and shape.
-        TypeError: `t` is no tensor of a graph.
+        ValueError: `tff_type` is not a `tff.TensorType` with the tensor's dtype and shape.
+        TypeError: `t` is not a graph's tensor.
     """
     from fedbeam.compiler.federated import tff
 

@@ -1,4 +1,4 @@
-"""Reads query.toml. A mistake in it gets its key and the remedy."""
+"""Reads query.toml. The error for a mistake in it names the key and the remedy."""
 
 import dataclasses
 import difflib
@@ -73,7 +73,7 @@ def _read(given: Mapping[str, Any]) -> QueryFile:
     for table, entries in tables.items():
         if isinstance(entries.get("min_contributors"), int):
             raise UsageError(
-                f"{table}.min_contributors belongs to no table. Move it above the first [table]."
+                f"{table}.min_contributors is inside a table. Move it above the first [table]."
             )
     collection = given.get("collection")
     if not (isinstance(collection, str) and collection.strip()):
@@ -118,7 +118,7 @@ def _check_names(keys: Collection[str], sums: Collection[str]) -> None:
         raise UsageError(f"keys and sums must have 1 to {_MAX_COLUMNS:,} columns between them.")
     for key, name in [*((f"keys.{n}", n) for n in keys), *((f"sums.{n}", n) for n in sums)]:
         if not (name.strip() and name.isprintable() and len(name) <= 200):
-            raise UsageError(f"{key[:220]!r} is no name for a column. Use printable text.")
+            raise UsageError(f"{key[:220]!r} is not a valid column name. Use printable text.")
         if name in keys and name in sums:
             raise UsageError(f"sums.{name} is also among the keys. Rename one of the two.")
 
@@ -189,10 +189,10 @@ def _count(value: Any, key: str, hint: str) -> int:
 
 
 def _require_known(table: Mapping[str, Any], known: Collection[str], prefix: str) -> None:
-    for name in (name for name in table if name not in known):
-        close = difflib.get_close_matches(str(name).lower(), known, 1)
+    if unknown := [name for name in table if name not in known]:
+        close = difflib.get_close_matches(str(unknown[0]).lower(), known, 1)
         remedy = f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}."
-        raise UsageError(f"{prefix}{name} is unknown. {remedy}")
+        raise UsageError(f"{prefix}{unknown[0]} is unknown. {remedy}")
 
 
 def _refuse(key: str, value: Any, wanted: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Looks in a finished plan for what works while it is compiled, and would go wrong on devices."""
+"""Checks a finished plan for things that work in the compiler's process but not on devices."""
 
 import logging
 import re

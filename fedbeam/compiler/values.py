@@ -49,7 +49,7 @@ def nested_names(tff_type: tff.Type, prefix: str) -> Any:
 
 
 def paired(values: Any, parameters: Any) -> list[list[str]]:
-    """Returns each value with its weight or bound, of which one may stand for a whole struct."""
+    """Returns each value with its weight or bound, where one may apply to a whole struct."""
     if isinstance(parameters, str):
         return [[value, parameters] for value in tf.nest.flatten(values)]
     return [row for pair in zip(values, parameters, strict=True) for row in paired(*pair)]

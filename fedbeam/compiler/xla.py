@@ -40,11 +40,11 @@ def without_jax(computation: tff.Computation) -> tff.Computation:
 def _as_tensorflow(message: Any) -> Any:
     signature = tff.types.deserialize_type(message.type)
     text, module = stablehlo_of(message.xla.hlo_module.value)
-    for target in sorted(set(_CUSTOM_CALL.findall(text)) - {"Sharding"}):
+    if targets := set(_CUSTOM_CALL.findall(text)) - {"Sharding"}:
         raise PlanError(
-            f"The JAX computation {signature} calls {target}, which only JAX's own process has. "
-            "Callbacks, jax.debug and most of jnp.linalg do that. Leave the call out, or write "
-            "that step with tff.tensorflow.computation."
+            f"The JAX computation {signature} calls {min(targets)}, which only JAX's own process "
+            "has. Callbacks, jax.debug and most of jnp.linalg do that. Leave the call out, or "
+            "write that step with tff.tensorflow.computation."
         )
     results = [tff.types.type_to_tf_tensor_specs(leaf) for _, leaf in leaves(signature.result, "")]
     places = list(_indices(message.xla.result))

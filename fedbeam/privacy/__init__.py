@@ -1,1 +1,1 @@
-"""Secrets, and the noise that is drawn from them."""
+"""Differential privacy and secure aggregation: noise, accounting, masks and keys."""

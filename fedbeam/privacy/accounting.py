@@ -1,4 +1,4 @@
-"""What each round spends, and the (epsilon, delta) that the rounds come to.
+"""The privacy that each round spends, and the total (epsilon, delta) of a run.
 
 dp-accounting does the accounting. It takes a second to import, so only `Ledger.bound` and its
 callers load it, and a commit keeps their result for readers.
@@ -37,7 +37,7 @@ class Event:
     epsilon: float = 0.0
     delta: float = 0.0
     why: str = ""
-    """Why no bound holds, as a clause."""
+    """Why no bound holds, as part of a sentence."""
     step: int = 0
     """A tree round's place among the tree's leaves, from 1."""
     divisor: float | None = None
@@ -79,7 +79,7 @@ class Total:
     max_epsilon: float | None = None
     max_participations: int | None = None
     rounds_left: int | None = None
-    """How many more rounds the budget allows. `None` where it ends none, or there is none."""
+    """How many more rounds the budget allows. `None` if it sets no limit on them."""
     no_bound: str | None = None
     """Why `epsilon` is `None`."""
     neighbours: Literal["zero-out", "replace-one"] = "zero-out"
@@ -95,9 +95,9 @@ class Ledger:
     events: tuple[tuple[Event, int], ...] = ()
     """Each distinct event, with its number of rounds."""
     uncounted: int = 0
-    """The rounds that kept no count of who took part."""
+    """The number of rounds that ran with no limit on participation."""
     counted: int = 0
-    """The most of the other rounds that one client can have been in."""
+    """Of the remaining rounds, the most that one client can have been in."""
     leaves: int = 0
     """The size of the tree, for DP-FTRL."""
 
@@ -127,24 +127,28 @@ class Ledger:
         return next(reasons, _MIXED if len(kinds) > 1 else None)
 
     def total(
-        self, next: Event, delta: float, max_epsilon: float | None, max_participations: int | None
+        self,
+        upcoming: Event,
+        delta: float,
+        max_epsilon: float | None,
+        max_participations: int | None,
     ) -> Total:
-        """Returns what is spent, and how many rounds with the event `next` are left."""
-        why = self.add(next, max_participations).no_bound
+        """Returns what is spent, and how many rounds with the event `upcoming` are left."""
+        why = self.add(upcoming, max_participations).no_bound
         epsilon, at_delta = (math.inf, delta) if why else self.bound(delta)
         if math.isinf(epsilon):
             why = why or "its noise is too small to hide anything"
 
-        def passes(rounds: int) -> bool:
+        def exceeds(rounds: int) -> bool:
             assert max_epsilon is not None
-            return not self.add(next, max_participations, rounds).is_within(max_epsilon, delta)
+            return not self.add(upcoming, max_participations, rounds).is_within(max_epsilon, delta)
 
         left, by_delta = None, False
         if max_epsilon is not None:
-            left = 0 if why else _first(passes, MOST_ROUNDS + 1) - 1
-            if next.kind == "release":
-                by_delta = self.add(next, max_participations, left + 1).bound(delta)[1] > delta
-            if left == MOST_ROUNDS and max_participations and next.kind != "tree":
+            left = 0 if why else _first(exceeds, MOST_ROUNDS + 1) - 1
+            if upcoming.kind == "release":
+                by_delta = self.add(upcoming, max_participations, left + 1).bound(delta)[1] > delta
+            if left == MOST_ROUNDS and max_participations and upcoming.kind != "tree":
                 left = None
         return Total(
             epsilon=None if why else epsilon,
@@ -153,8 +157,8 @@ class Ledger:
             max_participations=max_participations,
             rounds_left=left,
             no_bound=why,
-            neighbours="replace-one" if next.kind == "release" else "zero-out",
-            not_covered=next.not_covered,
+            neighbours="replace-one" if upcoming.kind == "release" else "zero-out",
+            not_covered=upcoming.not_covered,
             limited_by_delta=by_delta,
         )
 
@@ -191,13 +195,13 @@ class Ledger:
         return found
 
     def _noise_multiplier(self) -> float:
-        """Returns that of the one Gaussian release which is just as private as all the rounds."""
+        """Returns the multiplier of one Gaussian release that is as private as all the rounds."""
         parts = [
             (event.noise_multiplier, count)
             for event, count in self._costliest("gaussian", lambda event: -event.noise_multiplier)
         ]
         for event, rounds in self._costliest("tree", lambda event: 0):
-            # At each level of the tree, all of a client's rounds may lie below as few nodes as fit.
+            # The worst case: at each level, a client's rounds lie below as few nodes as possible.
             levels = range(self.leaves.bit_length())
             parts += [(event.noise_multiplier, rounds * min(rounds, 1 << n)) for n in levels]
         return _compose(parts)
@@ -213,7 +217,7 @@ class Ledger:
         from dp_accounting.pld import common
         from dp_accounting.pld import privacy_loss_distribution as pld
 
-        # A release is a pure one, but for a chance of its delta. Those chances add up at most.
+        # Each release is pure epsilon-DP except with probability delta, and those deltas add up.
         grid = largest if len(by_epsilon) == 1 else largest / _GRID_STEPS
         composed = pld.identity(value_discretization_interval=grid)
         for event, count in by_epsilon:
@@ -238,7 +242,7 @@ def pick_noise_multiplier(
 
 
 def round_up(value: float, digits: int) -> float:
-    """Returns a number of at least 0, rounded up to so many digits."""
+    """Returns a non-negative number, rounded up to that many significant digits."""
     text = f"{value:.{digits - 1}e}"
     if float(text) >= value:
         return float(text)
@@ -247,14 +251,14 @@ def round_up(value: float, digits: int) -> float:
 
 
 def _compose(multipliers: Iterable[tuple[float, int]]) -> float:
-    """Returns the multiplier of one Gaussian release that equals these, each so many times."""
+    """Returns the multiplier of one Gaussian release that equals these, each with its count."""
     parts = list(multipliers)
     least = min(multiplier for multiplier, _ in parts)
     return least / math.sqrt(sum(count * (least / each) ** 2 for each, count in parts))
 
 
 def _sum(values: Iterable[tuple[float, int]]) -> float:
-    """Returns the sum as it is on paper, where three times 0.1 is no more than 0.3."""
+    """Returns the sum of value times count, to 15 digits, so that 3 times 0.1 is 0.3."""
     return float(f"{sum(value * count for value, count in values):.15g}")
 
 
@@ -269,7 +273,7 @@ def _gaussian_curve(multiplier: float) -> Callable[[float], float]:
 
 
 def _least(holds: Callable[[float], bool]) -> float:
-    """Returns nearly the least number for which something holds, and never one too small."""
+    """Returns the least number for which `holds` is true, by bisection. It errs upward."""
     low, high = 0.0, 1.0
     if holds(low):
         return low
@@ -284,7 +288,7 @@ def _least(holds: Callable[[float], bool]) -> float:
 
 
 def _first(holds: Callable[[int], bool], limit: int) -> int:
-    """Returns the first count from 1 on for which something holds, or else the limit."""
+    """Returns the least count from 1 for which `holds` is true, or else the limit."""
     high = 1
     while high < limit and not holds(high):
         high *= 2

@@ -58,7 +58,7 @@ class Selection:
     minimum: int
     epsilon: float
     delta: float
-    """Both for one of a client's groups."""
+    """Epsilon and delta are those of one group."""
 
     def probabilities(self, most: int) -> np.ndarray:
         """Returns the probability of keeping a group of 0, 1, and so on to `most` contributors."""
@@ -76,10 +76,8 @@ class Selection:
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """How one release spends its budget."""
+    """The noise on each of a release's sums, and how its groups are selected."""
 
-    epsilon_per_sum: float
-    delta_per_sum: float
     sums: tuple[SumNoise, ...]
     selection: Selection | None
 
@@ -96,9 +94,9 @@ def calibrate(
 
     Args:
         mode: "open" needs each sum's `linf`. The others need any one bound.
-        epsilon, delta: The whole release's.
+        epsilon, delta: The budget of the whole release.
         max_groups: The most groups that one client adds to.
-        bounds: One for each sum. Only selection can do without any.
+        bounds: One for each sum. Only in selection mode may there be none.
         minimum: For selection, the fewest contributors that a released group may have.
     """
     selection = None
@@ -107,19 +105,21 @@ def calibrate(
         selection = Selection(minimum, epsilon / max_groups, _share(delta, max_groups))
     epsilon, delta = epsilon / (len(bounds) or 1), delta / (len(bounds) or 1)
     sums = (_sum_noise(epsilon, delta, max_groups, each, mode == "open") for each in bounds)
-    return Calibration(epsilon, delta, tuple(sums), selection)
+    return Calibration(tuple(sums), selection)
 
 
-def _sum_noise(epsilon: float, delta: float, groups: int, bounds: Bounds, open: bool) -> SumNoise:
+def _sum_noise(
+    epsilon: float, delta: float, groups: int, bounds: Bounds, is_open: bool
+) -> SumNoise:
     b = min(2 * groups * bounds.linf, 2 * bounds.l1) / epsilon
     sensitivity = min(math.sqrt(2 * groups) * bounds.linf, 2 * bounds.l2)
-    sigma = _gaussian_sigma(epsilon, delta / 2 if open else delta, sensitivity)
+    sigma = _gaussian_sigma(epsilon, delta / 2 if is_open else delta, sensitivity)
     if sigma < math.sqrt(2) * b:
         margin = -sigma * statistics.NormalDist().inv_cdf(_share(delta / 2, 2 * groups))
-        return SumNoise("gaussian", sigma, bounds.linf + margin if open else None, margin)
+        return SumNoise("gaussian", sigma, bounds.linf + margin if is_open else None, margin)
     d = _share(delta, 2 * groups)
     margin = -b * math.log(2 * d) if d <= 0.5 else b * math.log(2 - 2 * d)
-    return SumNoise("laplace", b, bounds.linf + margin if open else None, margin)
+    return SumNoise("laplace", b, bounds.linf + margin if is_open else None, margin)
 
 
 def _gaussian_sigma(epsilon: float, delta: float, sensitivity: float) -> float:
@@ -127,7 +127,7 @@ def _gaussian_sigma(epsilon: float, delta: float, sensitivity: float) -> float:
 
     def fails(sigma: float) -> bool:
         a, b = sensitivity / (2 * sigma), epsilon * sigma / sensitivity
-        # A smaller factor only overstates what is lost.
+        # Capping the factor only overstates delta, which is safe.
         factor = math.exp(min(epsilon, _LARGEST_EXPONENT))
         return _normal_cdf(a - b) - factor * _normal_cdf(-a - b) > delta
 
@@ -144,5 +144,5 @@ def _normal_cdf(x: float) -> float:
 
 
 def _share(delta: float, count: int) -> float:
-    """Returns the probability that each of `count` events may have, for any to have `delta`."""
+    """Returns p such that, of `count` events of probability p, at least one occurs with `delta`."""
     return -math.expm1(math.log1p(-delta) / count)

@@ -19,7 +19,7 @@ MAX_STEPS = 1 << 50
 _GRID_BITS = 30
 
 _Fraction = tuple[np.ndarray, int]
-"""A numerator for each sample, and their denominator, which none exceeds."""
+"""A numerator for each sample, and their common denominator. Each fraction is at most 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class GridNoise:
     def add(self, generator: Generator, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns 64-bit sums with their noise, and whether each reaches the threshold.
 
-        Integers are compared before they are rounded, and stop at the ends of their range.
+        Integer sums are compared before they are rounded, and saturate instead of wrapping.
         """
         steps = math.ceil(self.noise.scale / self.step)
         sample = laplace if self.noise.mechanism == "laplace" else gaussian
@@ -49,7 +49,7 @@ class GridNoise:
         if sums.dtype.kind == "f":
             noisy = exact = sums + drawn * self.step + 0.0
         else:
-            # Each part depends on the noisy sum alone, and so does all that is made of them.
+            # The whole part and the fraction depend only on the noisy sum, so neither leaks more.
             whole, fraction = np.divmod(drawn, round(1 / self.step))
             fraction = fraction * self.step
             exact = _add_within_range(sums, whole) + fraction
@@ -109,7 +109,7 @@ def _exp_coins(generator: Generator, count: int, *factors: _Fraction) -> np.ndar
     """Returns True with the probability exp(-x), where x is the product of the factors."""
     heads, active, turn = np.ones(count, bool), np.arange(count), 1
     while len(active):
-        # The first of the coins x, x/2, x/3, ... to fail has an odd place with that probability.
+        # Toss coins of probability x, x/2, x/3, ... The first to fail is an odd one with exp(-x).
         if turn > 1:
             active = active[generator.integers(turn, len(active)) == 0]
         for numerators, denominator in factors:
@@ -120,7 +120,7 @@ def _exp_coins(generator: Generator, count: int, *factors: _Fraction) -> np.ndar
 
 
 def _geometric(generator: Generator, count: int) -> np.ndarray:
-    """Returns integers that reach each n with the probability exp(-n)."""
+    """Returns integers, each of which is at least n with the probability exp(-n)."""
     values, active = np.zeros(count, np.int64), np.arange(count)
     while len(active):
         active = active[_exp_coins(generator, len(active))]

@@ -14,7 +14,7 @@ LARGEST_MODULUS = 1 << 62
 _TILE_BYTES = 96 << 10  # A tile and its sums stay in the processor's cache.
 _ZEROS = memoryview(bytes(_TILE_BYTES))
 _WORD = 8
-_BYTES_IN_UINT16 = 257
+_BYTES_IN_UINT16 = 257  # So many bytes can be added up in a uint16.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Vector:
     def add_masks(
         self, values: np.ndarray, session: bytes, add: Sequence[bytes], subtract: Sequence[bytes]
     ) -> np.ndarray:
-        """Returns values below the modulus plus the masks of some keys, less those of others."""
+        """Returns the values, plus the masks of the keys `add`, minus those of `subtract`."""
         sum_masks = _sum_whole_streams if self.is_power_of_two else _sum_sampled_streams
         total = values.astype(np.uint64) + np.uint64(self.modulus)
         total += sum_masks(self, [_Stream(self, session, key) for key in add])
@@ -134,7 +134,7 @@ def _sum_whole_streams(vector: Vector, streams: Sequence[_Stream]) -> np.ndarray
 
 
 def _sum_sampled_streams(vector: Vector, streams: Sequence[_Stream]) -> np.ndarray:
-    """Returns the sum of masks that discard low samples, so that the others fall evenly."""
+    """Returns the sum of masks for any other modulus, which discard low samples to be uniform."""
     total, width, tile = np.zeros(vector.length, np.uint64), vector.sample_bytes, _new_tile()
     # A sample is read as the first bytes of the smallest word that holds it.
     word = np.dtype(f"u{1 << (width - 1).bit_length()}")

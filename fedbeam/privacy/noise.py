@@ -32,37 +32,22 @@ class Generator:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
         self._normals = np.zeros(0)
 
-    def bytes(self, count: int) -> bytes:
-        return self._cipher.update(bytes(count))
-
-    def words(self, count: int) -> np.ndarray:
+    def _words(self, count: int) -> np.ndarray:
         """Returns uniform uint64 values, read-only."""
-        return np.frombuffer(self.bytes(8 * count), "<u8")
-
-    def below(self, bound: int) -> int:
-        """Returns an exactly uniform integer from 0 to `bound` - 1. The bound has no limit."""
-        bits = _bits_below(bound)
-        while True:
-            value = int.from_bytes(self.bytes((bits + 7) // 8), "little") >> (-bits % 8)
-            if value < bound:
-                return value
+        return np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
 
     def integers(self, bound: int, count: int) -> np.ndarray:
         """Returns exactly uniform int64 values from 0 to `bound` - 1, for a bound up to 2**63."""
-        if bound > 1 << 63:
-            raise ValueError(f"The bound {bound} is beyond int64. Use `below`.")
-        mask, found = np.uint64((1 << _bits_below(bound)) - 1), [np.zeros(0, np.uint64)]
+        if not 1 <= bound <= 1 << 63:
+            raise ValueError(f"The bound is {bound}, and must be from 1 to 2**63.")
+        mask, found = np.uint64((1 << (bound - 1).bit_length()) - 1), [np.zeros(0, np.uint64)]
         while missing := count - sum(map(len, found)):
-            values = self.words(missing) & mask
+            values = self._words(missing) & mask
             found.append(values[values < np.uint64(bound)])
         return np.concatenate(found).astype(np.int64)
 
-    def uniform(self, count: int) -> np.ndarray:
-        """Returns float64 values from 0 to below 1, in steps of 2**-53."""
-        return (self.words(count) >> np.uint64(11)).view(np.int64) * 2.0**-53
-
     def normal(self, count: int) -> np.ndarray:
-        """Returns standard normal float64 values. Several calls give the values of one long one."""
+        """Returns standard normal float64 values. Splitting a call in two changes no value."""
         values, filled = np.empty(count), 0
         while filled < count:
             if not len(self._normals):
@@ -90,7 +75,7 @@ class Generator:
 
     def _polar_method(self) -> np.ndarray:
         """Returns normal values, two for each random point that falls within the unit circle."""
-        points = (self.words(2 * _PAIRS).view("<i8") * 2.0**-63).reshape(2, _PAIRS)
+        points = (self._words(2 * _PAIRS).view("<i8") * 2.0**-63).reshape(2, _PAIRS)
         squares = points[0] * points[0] + points[1] * points[1]
         inside = np.flatnonzero((squares > 0) & (squares < 1))
         points, squares = points.take(inside, axis=1), squares.take(inside)
@@ -100,7 +85,7 @@ class Generator:
 
 def log(values: np.ndarray) -> np.ndarray:
     """Returns the natural logarithms of positive float64 values, with the same bits everywhere."""
-    # With x = m * 2**e and m near 1, log(m) = 2 * atanh(t), whose series ends quickly.
+    # With x = m * 2**e and m near 1, log(m) = 2 * atanh(t), whose series converges quickly.
     _, exponents = np.frexp(values * math.sqrt(0.5))
     near_one = np.ldexp(values, -exponents)
     t = (near_one - 1) / (near_one + 1)
@@ -109,9 +94,3 @@ def log(values: np.ndarray) -> np.ndarray:
         total *= squared
         total += term
     return total * t + exponents * _LN_2
-
-
-def _bits_below(bound: int) -> int:
-    if bound < 1:
-        raise ValueError(f"There is no integer from 0 to below {bound}.")
-    return (bound - 1).bit_length()

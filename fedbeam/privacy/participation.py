@@ -20,7 +20,7 @@ class Participations:
 
     key: bytes = dataclasses.field(repr=False)
     ids: np.ndarray
-    """In order."""
+    """Sorted."""
     counts: np.ndarray
 
     @classmethod

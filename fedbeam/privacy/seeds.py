@@ -14,5 +14,5 @@ class Seed:
         return cls(secrets.token_bytes(32))
 
     def derive(self, label: str) -> "Seed":
-        """A seed that tells nothing about this one, nor about those of other labels."""
+        """Returns a seed that reveals nothing about this one, or about those of other labels."""
         return Seed(hashlib.blake2b(label.encode(), key=self.secret, digest_size=32).digest())

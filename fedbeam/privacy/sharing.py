@@ -1,4 +1,4 @@
-"""The keys of secure aggregation: how two devices agree on one, and how one is shared out."""
+"""The keys of secure aggregation: agreement between two devices, and splitting into shares."""
 
 import functools
 import hashlib
@@ -54,7 +54,7 @@ def parse_public_key(public: bytes) -> ec.EllipticCurvePublicKey:
             return ec.EllipticCurvePublicKey.from_encoded_point(_CURVE, public)
     except ValueError:
         pass
-    raise DataError("a public key is no compressed P-256 point")
+    raise DataError("a public key is not a compressed P-256 point")
 
 
 def session_id(pairs: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -70,8 +70,6 @@ def test_a_prepare_graph_may_give_the_parameters(tmp_path, name):
 
 
 def assert_calibration(got, want):
-    assert got.epsilon_per_sum == pytest.approx(want["epsilon_per_sum"], rel=1e-9)
-    assert got.delta_per_sum == pytest.approx(want["delta_per_sum"], rel=1e-9, abs=0)
     for noise, wanted in zip(got.sums, want["sums"], strict=True):
         assert noise.mechanism == wanted["mechanism"]
         for name in ("scale", "stddev", "threshold"):

@@ -62,6 +62,15 @@ def test_a_truncated_report_is_rejected_also_once_its_headers_are_known():
             reader.open(SAMPLE[:size])
 
 
+def test_fields_that_only_look_like_the_usual_ones_are_read_in_full():
+    usual, other = b"\x08\x03\x12\x03\x0a\x01\x01\x22\x04\1\0\0\0", b"\x22\x04\2\0\0\0"
+    content_first = b"\x22\x10\0\0\x22" + b"\xff" * 13 + b"\x08\x03\x12\x03\x0a\x01\x04"
+
+    found = [read_tensors(report(each))["a"] for each in (usual, usual + other, content_first)]
+
+    assert [each[-1] for each in found] == [1, 2, -1]
+
+
 def test_fields_may_come_in_any_order_and_unpacked():
     message = b"\x22\x08\x01\0\0\0\x02\0\0\0" + b"\x52\x01z\x2d1234" + b"\x12\x02\x08\x02\x08\x03"
 

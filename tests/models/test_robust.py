@@ -1,6 +1,5 @@
 import gzip
 import json
-import math
 
 import ml_dtypes
 import numpy as np
@@ -208,8 +207,7 @@ def test_the_share_of_liars_is_rounded_down_exactly(start):
 
     run.round()
 
-    assert math.floor(0.29 * 100) == 28
-    assert run.weights["w"] == 1
+    assert run.weights["w"] == 1  # In floating point, 0.29 times 100 is under 29.
 
 
 @pytest.mark.parametrize(

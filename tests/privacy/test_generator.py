@@ -18,11 +18,11 @@ SEED = Seed(bytes(32))
 @pytest.mark.both
 def test_a_seed_gives_the_same_bits_under_every_numpy():
     noise = Generator(SEED, "a")
-    drawn = [noise.normal(50_000), noise.integers(1000, 99), noise.uniform(9)]
+    drawn = [noise.normal(50_000), noise.integers(1000, 99)]
     drawn.append(noise.add_gaussian(np.arange(99.0), 0.3))
 
     digest = hashlib.sha256(b"".join(each.tobytes() for each in drawn)).hexdigest()
-    assert digest == "b3d54236add286fadf6b57bdf1b0e503da5564607bc996d1389e792574e06009"
+    assert digest == "d06f295c8289585b3e25609175a5ca662c6d5a55926ada882843a7d81349559b"
 
 
 def test_normal_values_follow_the_bell_curve_into_its_tails():
@@ -50,15 +50,12 @@ def test_normal_values_do_not_depend_on_how_they_are_asked_for(counts):
     assert np.array_equal(parts, Generator(SEED, "parts").normal(sum(counts)))
 
 
-@pytest.mark.parametrize("bound", [3, 200, 3 << 61, 3 << 200])
+@pytest.mark.parametrize("bound", [3, 200, 3 << 61])
 def test_integers_are_uniform_whatever_the_bound(bound):
-    noise = Generator(SEED, "integers")
-    samples = [[noise.below(bound) for _ in range(3000)]]
-    samples += [noise.integers(bound, 3000).tolist()] if bound < 1 << 63 else []
+    values = Generator(SEED, "integers").integers(bound, 3000).tolist()
 
-    for values in samples:
-        assert 0 <= min(values) <= max(values) < bound
-        assert stats.chisquare(np.bincount([3 * each // bound for each in values])).pvalue > 0.001
+    assert 0 <= min(values) <= max(values) < bound
+    assert stats.chisquare(np.bincount([3 * each // bound for each in values])).pvalue > 0.001
 
 
 def test_a_noisy_value_keeps_no_low_bits_of_the_true_one():

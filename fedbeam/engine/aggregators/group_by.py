@@ -20,7 +20,7 @@ from fedbeam.engine.aggregators.sums import peak
 from fedbeam.engine.queries.contributions import contribute, layout, total
 from fedbeam.engine.queries.groups import Groups, number_groups, partition_of, sort_order
 from fedbeam.engine.queries.query import Query, Table
-from fedbeam.engine.queries.release import release, standing_groups, standing_size
+from fedbeam.engine.queries.release import count_fixed_groups, fixed_groups, release
 from fedbeam.engine.queries.validation import check_values
 from fedbeam.errors import DataError, SumOverflowError
 from fedbeam.formats import columns, fcv1
@@ -30,11 +30,11 @@ from fedbeam.formats.update import Update
 from fedbeam.privacy.noise import Generator
 from fedbeam.privacy.seeds import Seed
 
-# Each of these fixes an order of addition or a stream of noise, so older rounds need them as is.
+# These fix the order of addition and the streams of noise. Changing one breaks older replays.
 BATCH_BYTES = 4 << 20
 """A fold groups its uploads whenever it has this much of their columns."""
 PARTITION_BYTES = 24 << 20
-"""About the most groups that a fold holds, or that a partition is given."""
+"""About the most bytes of groups that a fold holds in memory, or that one partition has."""
 _BATCH_UPLOADS = 1 << 14
 _MAX_BLOCKS, _MAX_PARTITIONS = 256, 1 << 14
 _DOMAIN_ROW_BYTES = 32
@@ -46,7 +46,7 @@ _Segment = tuple[str, list[int]]
 
 
 class GroupByAggregator:
-    """Takes the tables that a query asks for. With `wraps`, integer sums without noise may wrap."""
+    """Computes a query's tables. With `wraps`, integer sums without noise may wrap."""
 
     def __init__(self, query: Query, wraps: bool = False) -> None:
         self.query = query
@@ -75,7 +75,9 @@ class GroupByAggregator:
             dtype, lengths, values = stored.pop(name)
             return columns.join_contents([(lengths, values)], dtype)
 
-        if overflowed := self.unforgiven(name.decode() for name in take(_OVERFLOWED).to_pylist()):
+        if overflowed := self.filter_overflows(
+            name.decode() for name in take(_OVERFLOWED).to_pylist()
+        ):
             raise SumOverflowError("A sum overflows.", tuple(overflowed))
         outputs = {}
         for n, table in enumerate(self.query.tables):
@@ -103,8 +105,8 @@ class GroupByAggregator:
             "Use a plan with a wider dtype or lower bounds, or fewer clients in a round."
         )
 
-    def unforgiven(self, overflowed: Iterable[str]) -> list[str]:
-        """Returns the outputs among these that may not wrap."""
+    def filter_overflows(self, overflowed: Iterable[str]) -> list[str]:
+        """Returns the overflowed outputs that are errors, because they may not wrap."""
         return sorted(set(overflowed) - self._may_wrap)
 
     def _pieces(self, partials: Folded) -> list[Callable[[], str]]:
@@ -113,7 +115,7 @@ class GroupByAggregator:
             assert not isinstance(partial, Exception)
             segments += json.loads(bytes(partial))
         size = sum(bounds[-1] for _, bounds in segments)
-        size += _DOMAIN_ROW_BYTES * sum(map(standing_size, self.query.tables))
+        size += _DOMAIN_ROW_BYTES * sum(map(count_fixed_groups, self.query.tables))
         count = min(_count_partitions(size), _MAX_PARTITIONS)
 
         def piece(n: int) -> str:
@@ -137,8 +139,8 @@ class GroupByAggregator:
                     rows.where(partition_of(rows, count) == partition) if is_shared else rows
                 )
         for n, (table, domain) in enumerate(zip(self.query.tables, self.domains, strict=True)):
-            standing = standing_groups(table, domain, partition, count)
-            rows, found[n] = Groups.concatenate([*standing, *found[n]]), []
+            fixed = fixed_groups(table, domain, partition, count)
+            rows, found[n] = Groups.concatenate([*fixed, *found[n]]), []
             numbers, keys, size = number_groups(rows.keys, len(rows))
             generator = Generator(seed, f"{n}: {partition} of {count}")
             with np.errstate(all="ignore"):
@@ -190,7 +192,9 @@ class _GroupFold:
         self._group_batch()
         if self._added:
             self._store_segment()
-        return json.dumps(self._segments).encode(), self._aggregator.unforgiven(self._overflowed)
+        return json.dumps(self._segments).encode(), self._aggregator.filter_overflows(
+            self._overflowed
+        )
 
     def _store_segment(self) -> None:
         """Stores the groups so far, in as many blocks as the round is likely to have partitions."""
@@ -260,7 +264,7 @@ def _read_blocks(
 
 
 def _join_files(files: Iterable[bytes]) -> dict[str, tuple[np.dtype, bytearray, bytearray]]:
-    """Returns the dtype and content of each column, joined over files of which it holds one."""
+    """Returns the dtype and content of each column, joined across the files, one at a time."""
     joined: dict[str, tuple[np.dtype, bytearray, bytearray]] = {}
     for report in map(ReportReader().open, files):
         for name, content in report.contents.items():

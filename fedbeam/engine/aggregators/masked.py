@@ -59,12 +59,12 @@ class Masking:
 
     @property
     def upload_limit(self) -> int:
-        """The most bytes that a cohort's devices may send, and so that a stored one may have."""
+        """The most bytes that a stored cohort may have: all that its devices may send."""
         vectors = sum(8 * each.length for each in self.inputs)
         return LARGEST_COHORT * (self.plain.upload_limit + vectors) + _FRAMING_BYTES
 
     def check_checkpoint(self, validator: Validator, checkpoint: Buffer) -> list[float]:
-        """Returns the sizes of a device's checkpoint after every check, or raises DataError."""
+        """Checks a device's checkpoint and returns its measured sizes, or raises DataError."""
         update = validator.open(checkpoint)
         for each in self.inputs:
             if each.tensor in update.specs or each.vector in update.specs:
@@ -74,7 +74,7 @@ class Masking:
 
 
 def find_masked(aggregation: Aggregation) -> tuple[str, ...]:
-    """Returns the names of a plan's secure inputs, or raises PlanError if no mask can hide one."""
+    """Returns the names of a plan's secure inputs, or raises PlanError if one cannot be masked."""
     names = tuple(dict.fromkeys(a.source.name for a in aggregation.accumulators if a.secure))
     plain = {n for a in aggregation.accumulators if not a.secure for n in (a.source.name, a.weight)}
     for name in names:

@@ -1,4 +1,4 @@
-"""Rules that a minority of liars cannot steer: the median, the trimmed mean and Multi-Krum.
+"""Rules that resist a dishonest minority: the median, the trimmed mean and Multi-Krum.
 
 Each works through the matrix of deltas a slice at a time, so no worker holds all the updates.
 """
@@ -37,7 +37,7 @@ _Pieces = Sequence[Callable[[], str]]
 
 @dataclasses.dataclass
 class RobustAggregator:
-    """Applies `rule` to the clipped deltas, of which the share `tolerate` may be lies."""
+    """Applies `rule` to the clipped deltas, of which the share `tolerate` may be dishonest."""
 
     sent: SentModel
     rule: str
@@ -195,7 +195,7 @@ def add_products(products: np.ndarray, block: np.ndarray) -> None:
 def find_farthest(products: np.ndarray, liars: int) -> np.ndarray:
     """Returns the `liars` rows with the greatest summed squared distance to their nearest others.
 
-    Scores that only rounding tells apart are tied, since BLAS rounds otherwise on another
+    Scores that differ only by rounding are tied, since BLAS rounds differently on each
     processor. Of tied rows, the last are returned.
     """
     count, squares = len(products), products.diagonal()

@@ -26,7 +26,7 @@ class MetricSums:
             self.sums[name] = [before[0] + count, before[1] + weight, before[2] + total]
 
     def publish(self, min_clients: int) -> dict[str, np.ndarray]:
-        """Returns the metrics that enough uploads carry for no one client's to show."""
+        """Returns the metrics that at least `min_clients` uploads carry, to expose no client's."""
         names = sorted(name for name, (count, _, _) in self.sums.items() if count >= min_clients)
         metrics = {}
         for name in heapq.nlargest(MAX_PUBLISHED, names, key=lambda name: self.sums[name][0]):

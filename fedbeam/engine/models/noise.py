@@ -29,7 +29,7 @@ class NoisyOptimizer(Optimizer):
     """An optimizer that sees the mean only with Gaussian noise, and publishes no metric."""
 
     stddev: float
-    """Of the noise on the sum."""
+    """The standard deviation of the noise on the sum."""
     tied: Ties
 
     def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
@@ -39,8 +39,8 @@ class NoisyOptimizer(Optimizer):
             copies = [means[name] for name in group if name in means]
             for start in range(0, len(copies[0]) if copies else 0, CHUNK_VALUES):
                 parts = [copy[start : start + CHUNK_VALUES] for copy in copies]
-                # With one noise on two sums, their difference would have none. So tied tensors
-                # get the noisy mean of their sums, which no client moves further than the clip.
+                # The same noise on two sums would cancel in their difference. So tied tensors all
+                # get the noisy mean of their sums, which one client moves by at most the clip.
                 shared = sum(part.astype(float) for part in parts) / len(parts)
                 noisy = noise.add_gaussian(np.asarray(shared), self.stddev / aggregate.count)
                 with np.errstate(over="ignore"):
@@ -52,8 +52,8 @@ class NoisyOptimizer(Optimizer):
 def find_ties(model: Model, tensors: Tensors) -> Ties:
     """Returns the learned tensors that are one tensor under several names.
 
-    Those that share their memory are. A file does not say, so there equal tensors are taken to
-    be, unless they are nearly constant, or are the same part of a layer that was cloned.
+    Tensors that share memory are tied. A file does not record that, so equal tensors count as
+    tied too, unless they are nearly constant or their names differ only in a layer's number.
     """
     alike = collections.defaultdict(list)
     for name, tensor in tensors.items():

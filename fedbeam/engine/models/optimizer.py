@@ -130,5 +130,5 @@ class Optimizer:
 
 
 def _plus(x: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """Returns x + step, but keeps the sign of a zero that does not move, and so every bit."""
+    """Returns x + step, written so that -0.0 plus 0.0 stays -0.0 and a frozen weight is intact."""
     return x - (0 - step)

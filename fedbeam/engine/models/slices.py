@@ -80,17 +80,17 @@ class _Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Shard:
-    """A partial."""
+    """What a shard's partial holds."""
 
     grid: Grid
     rows: list[_Row]
     checksums: str
-    """A file with a line for each of the grid's reads, and in it a checksum for each row."""
+    """The file that holds each row's checksum, for each of the grid's reads in turn."""
     metrics: dict[str, list[float]]
 
 
 class RowFold:
-    """The fold that notes a row for each upload."""
+    """The fold of a robust rule. It records where each upload's values lie, and adds nothing."""
 
     def __init__(self, sent: SentModel, clip: float | None) -> None:
         self._sent, self._clip, self._metrics = sent, clip, MetricSums()
@@ -102,7 +102,7 @@ class RowFold:
         self._grid = Grid.of(self._sent.model, uploads.in_round, uploads.least_read)
         self._reads = self._grid.reads(self._sent.model)
         for size, upload in zip(uploads.files.values(), uploads, strict=True):
-            # A gzip, whether the client or the bucket undoes it, has no ranges.
+            # A gzipped upload cannot be read by ranges, even if the bucket decompresses it.
             is_plain = isinstance(upload, Buffer) and safetensors.is_safetensors(upload)
             self._has_ranges = is_plain and size in (None, len(upload))  # type: ignore[arg-type]
             yield upload

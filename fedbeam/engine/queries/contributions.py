@@ -33,14 +33,14 @@ def contribute(
     domain: Sequence[Column],
     generator: Generator,
 ) -> tuple[Groups, set[str]]:
-    """Returns the groups that some uploads come to, and the outputs that overflowed.
+    """Returns the groups and totals of a batch of uploads, and the outputs that overflowed.
 
     Args:
         table: The table.
         columns: The uploads' tensors, end to end.
         sizes: How many rows each upload has.
         domain: The allowed values of each key, if the table has any.
-        generator: Picks the groups that count, of a client that has too many.
+        generator: Picks which groups to keep when a client has too many.
     """
     values = [columns[each.source.name] for each in table.sums]
     if table.is_dense:
@@ -72,7 +72,7 @@ def contribute(
             for each, bounds in zip(values, table.privacy.bounds, strict=True)
         ]
         for each, grid in zip(values, table.grids, strict=False):
-            if each.dtype.kind == "f":  # Toward zero, which no bound minds.
+            if each.dtype.kind == "f":  # Rounding toward zero keeps every bound.
                 each[:] = np.trunc(each / grid.step) * grid.step
     summed, overflowed = total(table, keys, groups, values, count)
     contributors = np.bincount(entry_groups, minlength=count)
@@ -86,7 +86,7 @@ def total(
     """Returns the groups with the totals of these values, and the outputs that overflowed."""
     added = [add_up(groups, each, count) for each in values]
     names = [each.output.name for each in table.sums]
-    # A mean's divisor goes by the name of its sum.
+    # If a mean's divisor overflows, that is reported under the mean's name.
     overflowed = {names[min(n, len(names) - 1)] for n, (_, bad) in enumerate(added) if len(bad)}
     return Groups(keys, [totals for totals, _ in added]), overflowed
 
@@ -98,18 +98,18 @@ def _choose(clients: np.ndarray, most: int, generator: Generator) -> np.ndarray:
     """
     counts = np.bincount(clients)
     kept = counts[clients] <= most
-    crowded = np.flatnonzero(~kept)
-    owners = clients[crowded]
-    priorities = generator.integers(1 << _PRIORITY_BITS, len(crowded))
+    excess = np.flatnonzero(~kept)
+    owners = clients[excess]
+    priorities = generator.integers(1 << _PRIORITY_BITS, len(excess))
     order = np.argsort(owners << _PRIORITY_BITS | priorities, kind="stable")
     counts[counts <= most] = 0
-    places = np.arange(len(crowded)) - (np.cumsum(counts) - counts)[owners]
-    kept[crowded[order[places < most]]] = True
+    places = np.arange(len(excess)) - (np.cumsum(counts) - counts)[owners]
+    kept[excess[order[places < most]]] = True
     return kept
 
 
 def _saturated(entries: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    """Returns each entry's total. One that overflows stops at the end of its range."""
+    """Returns each entry's total. One that overflows saturates."""
     totals, overflowed = add_up(entries, values, count)
     if len(overflowed):
         limits = np.finfo(float) if totals.dtype.kind == "f" else np.iinfo(totals.dtype)

@@ -49,7 +49,7 @@ class Groups:
 
 
 def number_values(column: Column) -> tuple[np.ndarray, Column]:
-    """Returns each row's place among the distinct values, and those by first appearance."""
+    """Returns each row's index among the distinct values, and the values as they first appear."""
     encoded = _as_bits(column).dictionary_encode()
     places, distinct = encoded.indices.to_numpy().astype(np.intp), encoded.dictionary
     is_numbers = isinstance(column, np.ndarray)
@@ -57,7 +57,7 @@ def number_values(column: Column) -> tuple[np.ndarray, Column]:
 
 
 def number_groups(keys: Sequence[Column], rows: int) -> tuple[np.ndarray, list[Column], int]:
-    """Returns each row's group, the groups' keys and their number. With no keys there is one."""
+    """Returns each row's group, the groups' keys, and their number. No keys means one group."""
     if not keys:
         return np.zeros(rows, np.intp), [], min(rows, 1)
     groups, distinct = number_values(keys[0])
@@ -84,14 +84,14 @@ def add_up(groups: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarr
     np.add.at(totals, groups, values.astype(totals.dtype, copy=False))
     if max(int(values.max(initial=0)), -int(values.min(initial=0))) * len(values) < 1 << 63:
         return totals, np.zeros(0, np.intp)
-    # An integer sum wraps by a multiple of its range, which even a float sum beside it shows.
+    # A sum that wrapped is off by a multiple of 2**64, which a rough float sum reveals.
     return totals, np.flatnonzero(abs(np.bincount(groups, values, count) - totals) > 2.0**63)
 
 
 def partition_of(groups: Groups, count: int) -> np.ndarray:
     """Returns each row's partition, by a hash of its keys that is the same in every process.
 
-    `count` is a power of two. Each partition is two neighbouring ones of twice the count.
+    `count` is a power of two. Doubling it splits partition n into 2n and 2n + 1.
     """
     hashes = np.zeros(len(groups), np.uint64)
     for key in groups.keys:
@@ -132,7 +132,7 @@ def _as_bits(column: Column) -> pa.Array:
 
 
 def _ranks(numbers: np.ndarray) -> np.ndarray:
-    """Returns new integers that sort as the numbers should."""
+    """Returns a new array of integers that sort in the order of `sort_order`."""
     if numbers.dtype.kind != "f":
         return numbers.copy()
     bits = numbers.view(f"u{numbers.itemsize}")

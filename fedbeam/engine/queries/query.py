@@ -1,5 +1,6 @@
 """What an analytics plan computes: its intrinsics, read together with their parameters."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -27,14 +28,14 @@ _RESERVED = ("epsilon", "delta", MAX_GROUPS, KEY_NAMES, MINIMUM)
 MAX_KEY_BYTES, MAX_PRIVATE_KEY_BYTES = 1 << 16, 256
 MAX_DOMAIN = 10_000_000
 _WIDER = {np.dtype("i4"): np.dtype("i8"), np.dtype("f4"): np.dtype("f8")}
-_LEAST_DELTA, _LEAST_EPSILON, _MOST_SCALE = 1e-200, 1e-9, 1e200
+_MIN_DELTA, _MIN_EPSILON, _MAX_SCALE = 1e-200, 1e-9, 1e200
 
 _Config = pb.ServerAggregationConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """A column of the uploads, and the output that it becomes. A hidden key's has no name."""
+    """A column of the uploads, and its output. The output of a hidden key has no name."""
 
     source: TensorSpec
     output: TensorSpec
@@ -55,7 +56,7 @@ class Privacy:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """One group-by. A dense intrinsic is one too, whose only key is an element's position."""
+    """One group-by. A dense sum or mean is a group-by whose key is each element's position."""
 
     intrinsic: str
     keys: tuple[Field, ...]
@@ -81,12 +82,11 @@ class Table:
     @functools.cached_property
     def calibration(self) -> Calibration | None:
         """Its noise, if it has any."""
-        own = self.privacy
-        if own is None or own.epsilon >= NO_NOISE:
+        privacy = self.privacy
+        if privacy is None or privacy.epsilon >= NO_NOISE:
             return None
-        found = calibrate(
-            own.mode, own.epsilon, own.delta, own.max_groups, own.bounds, self.minimum
-        )
+        budget = (privacy.epsilon, privacy.delta, privacy.max_groups)
+        found = calibrate(privacy.mode, *budget, privacy.bounds, self.minimum)
         if self.keys:
             return found
         sums = tuple(dataclasses.replace(each, threshold=None) for each in found.sums)
@@ -94,7 +94,7 @@ class Table:
 
     @functools.cached_property
     def grids(self) -> list[GridNoise]:
-        """The noise of each sum, or none at all."""
+        """The noise of each sum. Empty if the table has no noise."""
         if not (self.privacy and self.calibration):
             return []
         sums = zip(self.calibration.sums, self.privacy.bounds, self.sums, strict=True)
@@ -123,7 +123,7 @@ class Query:
 
 
 def is_query(phase: pb.Plan.Phase) -> bool:
-    """Whether a plan's phase is one of analytics."""
+    """Whether a plan's phase runs an analytics query."""
     uris = (config.intrinsic_uri for config in phase.server_phase_v2.aggregations)
     return phase.client_phase.HasField("example_query_spec") or any(
         uri.startswith(("fedsql_", "GoogleSQL:")) for uri in uris
@@ -131,7 +131,7 @@ def is_query(phase: pb.Plan.Phase) -> bool:
 
 
 def read_query(configs: Sequence[_Config], state: Tensors | None = None) -> Query:
-    """Returns what the intrinsics compute, or raises PlanError with the bare cause.
+    """Returns what the intrinsics compute, or raises PlanError with the cause alone.
 
     Without the intermediate `state`, the tables have their columns, but no parameters.
     """
@@ -144,8 +144,9 @@ def read_query(configs: Sequence[_Config], state: Tensors | None = None) -> Quer
     parameters = {spec.name: spec for each in every for spec in _arguments(each, "state_tensor")}
     query = Query(tuple(_read_table(config, state) for config in entries), parameters)
     names = [*parameters, *(spec.name for table in query.tables for spec in table.outputs)]
-    for name in (name for name in names if names.count(name) > 1):
-        raise PlanError(f"it has two outputs or parameters named {name}")
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise PlanError(f"it has two outputs or parameters named {name}")
     for spec in (spec for table in query.tables for spec in table.sources):
         other = query.inputs[spec.name]
         if not (spec.admits(other) or other.admits(spec)):
@@ -158,7 +159,7 @@ def _read_table(config: _Config, state: Tensors | None) -> Table:
     if uri in DENSE:
         return _read_dense(config)
     if uri not in (GROUP_BY, PRIVATE_GROUP_BY):
-        raise PlanError(f"it uses {uri}, which is no top-level intrinsic of an analytics plan")
+        raise PlanError(f"it uses {uri}, which is not a top-level intrinsic of an analytics plan")
     keys = tuple(map(_as_column, _fields(config)))
     for key in keys:
         if key.output.dtype != key.source.dtype:
@@ -179,8 +180,10 @@ def _read_table(config: _Config, state: Tensors | None) -> Table:
     if uri == PRIVATE_GROUP_BY:
         table = dataclasses.replace(table, privacy=_read_privacy(table, config, named, state))
         for each, grid in zip(table.sums, table.grids, strict=False):
-            if not 1 / _MOST_SCALE < grid.noise.scale < min(_MOST_SCALE, MAX_STEPS * grid.step):
-                raise PlanError(f"the bounds of {each.source.name} make its noise too extreme")
+            if not 1 / _MAX_SCALE < grid.noise.scale < min(_MAX_SCALE, MAX_STEPS * grid.step):
+                raise PlanError(
+                    f"the bounds of {each.source.name} make its noise too large or too small"
+                )
     return table
 
 
@@ -220,7 +223,7 @@ def _read_sum(config: _Config, uri: str) -> Field:
 def _fields(config: _Config) -> list[Field]:
     inputs = _arguments(config, "input_tensor")
     if len(inputs) != len(config.output_tensors):
-        raise PlanError(f"its {config.intrinsic_uri} has not one output for each input")
+        raise PlanError(f"its {config.intrinsic_uri} needs one output for each input")
     return list(map(Field, inputs, map(_spec, config.output_tensors)))
 
 
@@ -268,11 +271,11 @@ def _require_private_form(table: Table, named: Iterable[str]) -> None:
     given = set(named)
     domain = [KEY_NAMES, *(f"/{n}" for n in range(len(table.keys)))] if KEY_NAMES in given else []
     needed = [*_RESERVED[:3], *domain]
-    for name in (name for name in needed if name not in given):
-        what = "a key's allowed values" if name.startswith("/") else f"the parameter {name}"
+    if missing := [name for name in needed if name not in given]:
+        what = "a key's allowed values" if missing[0][0] == "/" else f"the parameter {missing[0]}"
         raise PlanError(f"its {PRIVATE_GROUP_BY} lacks {what}")
-    for name in sorted(given - {*needed, MINIMUM}):
-        raise PlanError(f"its {PRIVATE_GROUP_BY} has the unknown parameter {name}")
+    if unknown := given - {*needed, MINIMUM}:
+        raise PlanError(f"its {PRIVATE_GROUP_BY} has the unknown parameter {min(unknown)}")
     if domain and not table.keys:
         raise PlanError(f"its {PRIVATE_GROUP_BY} has a domain, but no keys")
     if not (table.sums or domain or MINIMUM in given):
@@ -281,9 +284,9 @@ def _require_private_form(table: Table, named: Iterable[str]) -> None:
 
 def _read_privacy(table: Table, config: _Config, named: dict[str, str], state: Tensors) -> Privacy:
     epsilon, delta = _number(state, named["epsilon"]), _number(state, named["delta"])
-    if not epsilon >= _LEAST_EPSILON:
-        raise PlanError(f"its epsilon is {epsilon}, and must be at least {_LEAST_EPSILON:g}")
-    if not _LEAST_DELTA <= delta < 1:
+    if not epsilon >= _MIN_EPSILON:
+        raise PlanError(f"its epsilon is {epsilon}, and must be at least {_MIN_EPSILON:g}")
+    if not _MIN_DELTA <= delta < 1:
         raise PlanError(f"its delta is {delta}, and must be above 0 and below 1")
     max_groups = _count(state, named[MAX_GROUPS]) if table.keys else 1
     domain = _read_domain(table.keys, named, state) if KEY_NAMES in named else ()
@@ -291,13 +294,13 @@ def _read_privacy(table: Table, config: _Config, named: dict[str, str], state: T
     bounds = []
     for each, inner in zip(table.sums, config.inner_aggregations, strict=True):
         given = [_number(state, spec.name) for spec in _arguments(inner, "state_tensor")]
-        own, name = Bounds(*(x if x > 0 else math.inf for x in given)), each.source.name
-        if (own.linf if mode == "open" else own.largest) == math.inf:
+        limits, name = Bounds(*(x if x > 0 else math.inf for x in given)), each.source.name
+        if (limits.linf if mode == "open" else limits.largest) == math.inf:
             need = "a bound on each group (Linf)" if mode == "open" else "a bound"
             raise PlanError(f"its private sum of {name} needs {need}")
-        if each.output.dtype.kind != "f" and own.linf < math.inf and own.linf % 1:
-            raise PlanError(f"{name} holds whole numbers, so its bound cannot be {own.linf}")
-        bounds.append(own)
+        if each.output.dtype.kind != "f" and limits.linf < math.inf and limits.linf % 1:
+            raise PlanError(f"{name} holds whole numbers, so its bound cannot be {limits.linf}")
+        bounds.append(limits)
     return Privacy(mode, epsilon, delta, max_groups, tuple(bounds), domain)
 
 

@@ -15,18 +15,18 @@ from fedbeam.privacy.noise import Generator
 _DOMAIN_ROWS = 1 << 18
 
 
-def standing_size(table: Table) -> int:
-    """Returns how many groups a table has whatever its uploads hold."""
+def count_fixed_groups(table: Table) -> int:
+    """Returns how many groups a table releases even with no rows: its domain, or a noisy total."""
     if table.privacy and table.privacy.mode == "closed":
         return math.prod(map(len, table.privacy.domain))
     return int(bool(table.calibration) and not (table.keys or table.minimum))
 
 
-def standing_groups(
+def fixed_groups(
     table: Table, domain: Sequence[Column], partition: int, partitions: int
 ) -> Iterator[Groups]:
-    """Yields those groups of one partition, with totals of zero."""
-    size = standing_size(table)
+    """Yields one partition's groups among those that are always released, with totals of zero."""
+    size = count_fixed_groups(table)
     for start in range(0, size, _DOMAIN_ROWS):
         rows = np.arange(start, min(start + _DOMAIN_ROWS, size))
         places = np.unravel_index(rows, list(map(len, domain))) if domain else ()
@@ -38,7 +38,7 @@ def standing_groups(
 def release(table: Table, groups: Groups, generator: Generator) -> tuple[Groups, set[str]]:
     """Returns the groups to publish in the outputs' dtypes, and the outputs that do not fit those.
 
-    Hidden keys are left out, but for the positions in a dense tensor.
+    Hidden keys are left out. A dense tensor keeps its positions, to be sorted by them.
     """
     calibration = table.calibration
     if table.minimum and calibration and calibration.selection:
@@ -59,7 +59,7 @@ def release(table: Table, groups: Groups, generator: Generator) -> tuple[Groups,
     for n, each in enumerate(table.sums):
         dtype = each.output.dtype
         limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-        if calibration:  # Stopping the round would tell more than the noisy sum does.
+        if calibration:  # Saturate, since an error would reveal more than the noisy sum does.
             sums[n] = np.clip(sums[n], *np.array([limits.min, limits.max], sums[n].dtype))
         elif dtype != sums[n].dtype and ((sums[n] < limits.min) | (sums[n] > limits.max)).any():
             overflowed.add(each.output.name)

@@ -18,30 +18,30 @@ from fedbeam.formats.fcv1 import Report
 from fedbeam.formats.tables import MAX_ROWS, too_many_rows
 from fedbeam.formats.update import Update, UploadReader
 
-_MOST_KEPT = 4096
+_MAX_CACHED = 4096
 
 
 class QueryValidator:
     """Checks uploads against a query, and gives each as a `Report`, whatever its format.
 
     Args:
-        query: The plan's.
+        query: What the plan computes.
         limit: The most bytes that an upload may have, before or after it is decompressed.
-        thorough: Whether to check the values too, which a fold does for many uploads at once.
+        thorough: Whether to check the values too. Otherwise the fold checks them in batches.
     """
 
     def __init__(self, query: Query, limit: int, thorough: bool) -> None:
         self._query, self._thorough = query, thorough
         self._reader = UploadReader(len(query.inputs), limit, query.inputs)
-        self._fitting: dict[int, Mapping[str, TensorSpec]] = {}
+        self._checked: dict[int, Mapping[str, TensorSpec]] = {}
 
     def open(self, upload: Any) -> Report:
         update = self._reader.open(upload)
         # Files of one layout share their specs, so those are compared once.
-        if id(update.specs) not in self._fitting:
+        if id(update.specs) not in self._checked:
             self._check_specs(update.specs)
-            if len(self._fitting) < _MOST_KEPT and len(update.specs) <= 16:
-                self._fitting[id(update.specs)] = update.specs
+            if len(self._checked) < _MAX_CACHED and len(update.specs) <= 16:
+                self._checked[id(update.specs)] = update.specs
         if not isinstance(update, Report):
             tensors = {name: update.tensor(name) for name in self._query.inputs}
             update = Report.of(tensors, update.checksum)
@@ -60,8 +60,9 @@ class QueryValidator:
             if table.is_dense:
                 continue
             first, *others = (specs[spec.name] for spec in table.sources)
-            for other in (other for other in others if other.shape != first.shape):
-                raise DataError(f"the columns {first.name} and {other.name} differ in length")
+            for other in others:
+                if other.shape != first.shape:
+                    raise DataError(f"the columns {first.name} and {other.name} differ in length")
             if (first.size or 0) > MAX_ROWS:
                 raise too_many_rows()
 
