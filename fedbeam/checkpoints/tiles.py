@@ -25,9 +25,9 @@ from fedbeam.compression import Buffer
 from fedbeam.errors import CheckpointError, DataError
 
 TILE_DTYPE = np.dtype("<f4")
+SIDE_BY_SIDE = 8
 
 _TILE_BYTES = 2 << 20
-_SIDE_BY_SIDE = 8
 # Sparse copies take little memory, but as much address space as their files.
 _SPARSE_BYTES = 1 << 30
 _MAX_TILINGS = 32
@@ -39,9 +39,28 @@ class OpenFile(Protocol):
     @property
     def size(self) -> int: ...
 
-    def read_into(self, parts: Sequence[memoryview], offset: int) -> int: ...
+    def read_into(self, parts: Sequence[memoryview], offset: int) -> int:
+        """Fills the parts in order, from `offset` on. Returns how many bytes that took."""
 
     def close(self) -> None: ...
+
+
+def in_batches(files: Iterable[Any], most: int) -> Iterator[list[OpenFile] | Buffer | DataError]:
+    """Yields the files in order: open ones in lists, to be closed afterwards, and others alone."""
+    batch: list[OpenFile] = []
+    with contextlib.ExitStack() as closing:
+        for file in files:
+            if is_open := not isinstance(file, Buffer | DataError):
+                batch.append(file)
+                closing.callback(file.close)
+            if batch and (len(batch) == most or not is_open):
+                yield batch
+                closing.close()
+                batch = []
+            if not is_open:
+                yield file
+        if batch:
+            yield batch
 
 
 class StreamedCheckpoint(Checkpoint):
@@ -82,10 +101,10 @@ class TileReader:
         )
         self._count = sum(spec.size or 0 for spec in large)
         size = self._count * TILE_DTYPE.itemsize
-        self._largest = size + size // _SIDE_BY_SIDE  # So the copies hold about one file in all.
+        self._largest = size + size // SIDE_BY_SIDE  # So the copies hold about one file in all.
         tile_values = math.ceil(self._count / math.ceil(size / _TILE_BYTES))
         self._vector = aligned_empty(tile_values, TILE_DTYPE)
-        side_by_side = min(_SIDE_BY_SIDE, math.ceil(_SPARSE_BYTES / self._largest))
+        side_by_side = min(SIDE_BY_SIDE, math.ceil(_SPARSE_BYTES / self._largest))
         # Of such memory, only the pages that are written to take up room.
         self._copies = [memoryview(mmap.mmap(-1, self._largest)) for _ in range(side_by_side)]
         self._tilings: dict[int, _Tiling] = {}
@@ -110,23 +129,10 @@ class TileReader:
         Raises:
             CheckpointError: Tiles came from a damaged file, or from the wrong places in a file.
         """
-        waiting: list[OpenFile] = []
-        try:
-            for file in files:
-                if isinstance(file, Buffer | DataError):
-                    yield from self._stream(waiting)
-                    yield file
-                else:
-                    waiting.append(file)
-                    if len(waiting) == len(self._copies):
-                        yield from self._stream(waiting)
-            yield from self._stream(waiting)
-        finally:
-            for file in waiting:
-                file.close()
+        for batch in in_batches(files, len(self._copies)):
+            yield from self._stream(batch) if isinstance(batch, list) else [batch]
 
     def _stream(self, files: list[OpenFile]) -> list[StreamedCheckpoint]:
-        """Reads the files side by side, closes them, and empties their list."""
         tiles = [self._tiles_for(file.size, slot) for slot, file in enumerate(files)]
         crcs = [[0] * len(self._tilings[file.size].blocks) for file in files]
         squares = [0.0] * len(files)
@@ -140,10 +146,7 @@ class TileReader:
                     so_far[block] = crc32c(part, so_far[block])
                 squares[slot] += sum_of_squares(values)
                 self._add_tile(position, values)
-        opened = list(map(self._open, files, self._copies, crcs, squares))
-        while files:
-            files.pop().close()
-        return opened
+        return list(map(self._open, files, self._copies, crcs, squares))
 
     def _tiles_for(self, size: int, slot: int) -> list["_Tile"]:
         if (size, slot) not in self._tiles:

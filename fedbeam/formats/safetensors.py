@@ -132,9 +132,6 @@ class _Layout:
 class SafetensorsFile:
     """A file with a valid header. Its tensors are views of the bytes that it was read from."""
 
-    squares: float
-    """Of a file that was streamed, and so has only its header: its delta's sum of squares."""
-
     def __init__(
         self, content: memoryview, size: int, layout: _Layout, metadata: dict[str, str]
     ) -> None:

@@ -22,7 +22,8 @@ from fedbeam.engine.models.model import Model, SentModel
 from fedbeam.engine.models.noise import NoisyOptimizer
 from fedbeam.engine.models.optimizer import Optimizer
 from fedbeam.engine.models.slices import SLICE_BYTES
-from fedbeam.engine.models.validation import EXAMPLES, ModelDeltas, ModelValidator, upload_limit
+from fedbeam.engine.models.update import EXAMPLES
+from fedbeam.engine.models.validation import ModelDeltas, ModelValidator, upload_limit
 from fedbeam.engine.plans import Plan, V1Plan, open_plan
 from fedbeam.engine.plans.base import read_state
 from fedbeam.engine.plans.deltas import PlanDeltas, find_clips
@@ -144,7 +145,7 @@ def model_task(
         validator=lambda _thorough: ModelValidator(sent, round, weighted, own.clip, limit),
         aggregator=aggregator,
         server_step=make_optimizer(model, own),
-        delta_reader=lambda: ModelDeltas(sent),
+        delta_reader=ModelDeltas,
         size_rules=rules,
         compares_uploads=compares,
         event=lambda _read: Event.gaussian(own.noise_multiplier or 0),

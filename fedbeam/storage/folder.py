@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 from urllib.parse import quote
 
 import fsspec
@@ -100,16 +100,6 @@ def retried(method: _Method) -> _Method:
                 time.sleep(folder.pause_after(error, path, attempt))
 
     return cast(_Method, call)
-
-
-class OpenFile(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def read_into(self, parts: Sequence[memoryview], offset: int) -> int:
-        """Fills the parts in order, from `offset` on. Returns how many bytes that took."""
-
-    def close(self) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,7 +198,7 @@ class Folder:
 
     def open_each(
         self, files: Listing, limit: int, wants_open: Callable[[int], bool] | None
-    ) -> Iterator[Content | OpenFile]:
+    ) -> Iterator[Any]:
         """Like `read_each`, but local disk yields a file open and unread if its size is wanted."""
         return self.read_each(files, limit)
 

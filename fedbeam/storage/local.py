@@ -14,7 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from fedbeam.compression import Buffer
 from fedbeam.errors import UnreadableError
-from fedbeam.storage.folder import Content, Folder, Kept, Listing, OpenFile, retried
+from fedbeam.storage.folder import Content, Folder, Kept, Listing, retried
 
 # Those that one file or subfolder can cause, in a folder that is sound.
 _ENTRY_ERRORS = (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG, errno.ELOOP, errno.EISDIR)
@@ -51,14 +51,14 @@ class LocalFolder(Folder):
 
     def open_each(
         self, files: Listing, limit: int, wants_open: Callable[[int], bool] | None
-    ) -> Iterator[Content | OpenFile]:
+    ) -> Iterator["Content | _LocalFile"]:
         buffer = _Buffer()
         return (self._open(path, limit, buffer, wants_open) for path in files)
 
     @retried
     def _open(
         self, path: str, limit: int, buffer: "_Buffer", wants_open: Callable[[int], bool] | None
-    ) -> Content | OpenFile:
+    ) -> "Content | _LocalFile":
         try:
             handle, left_open = os.open(f"{self.url}/{path}", os.O_RDONLY), False
         except OSError as error:
@@ -89,6 +89,8 @@ class LocalFolder(Folder):
 
     @retried
     def _read_into(self, path: str, handle: int, parts: Sequence[memoryview], offset: int) -> int:
+        if len(parts) == 1:  # It may be longer than the 2 GB that one call reads.
+            return len(_fill(parts[0], handle, offset))
         return os.preadv(handle, parts, offset)
 
     @retried
@@ -187,6 +189,8 @@ class LocalFolder(Folder):
 
 @dataclasses.dataclass
 class _LocalFile:
+    """A file that is open and not yet read."""
+
     folder: LocalFolder
     path: str
     handle: int

@@ -13,9 +13,9 @@ from fedbeam.checkpoints.tensors import sum_of_squares
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Aggregate, Files, Fold, RetryShard
 from fedbeam.engine.models.metrics import MetricSums
-from fedbeam.engine.models.model import SentModel
-from fedbeam.engine.models.tiles import SMALLEST_BYTES, TileAdder
-from fedbeam.engine.models.validation import Report
+from fedbeam.engine.models.model import CHUNK_VALUES, SentModel
+from fedbeam.engine.models.tiles import SMALLEST_BYTES, StreamedUpdate, TileAdder
+from fedbeam.engine.models.update import ModelUpdate
 from fedbeam.errors import SumOverflowError
 from fedbeam.formats import safetensors
 from fedbeam.privacy.seeds import Seed
@@ -54,8 +54,8 @@ class MeanAggregator:
         return Aggregate(count, deltas, metrics=total.metrics.publish(self.min_clients))
 
     def peaks(self, update: Any, totals: Collection[str]) -> dict[str, float]:
-        largest = max(float(abs(chunk).max()) for _, _, chunk in self.sent.deltas(update))
-        return {_DELTAS: largest * self.weigh(update)[1]}
+        largest = max(float(abs(chunk).max()) for _, _, chunk in update.delta())
+        return {_DELTAS: largest * self.weigh(update)}
 
     def explain_overflow(self, totals: Collection[str]) -> str:
         return (
@@ -63,35 +63,34 @@ class MeanAggregator:
             "training has diverged: delete their uploads, and lower their learning rate."
         )
 
-    def weigh(self, update: Any) -> tuple[Report, float]:
-        report = Report.of(update, self.sent.model)
-        return report, (report.examples or 0) if self.weighted else 1.0
+    def weigh(self, update: ModelUpdate) -> float:
+        return (update.report.examples or 0) if self.weighted else 1.0
 
 
 class _WeightedSum:
     def __init__(self, mean: MeanAggregator) -> None:
         self._mean = mean
         self.vectors = [np.zeros(vector.size, vector.dtype) for vector in mean.sent.model.vectors]
+        self._scaled = [np.empty(min(len(each), CHUNK_VALUES), each.dtype) for each in self.vectors]
         self.weight, self.metrics = 0.0, MetricSums()
 
     def read(self, uploads: Files) -> Iterable[Any]:
         return uploads
 
     def add(self, update: Any) -> None:
-        sent = self._mean.sent
-        report, weight = self._mean.weigh(update)
-        scale = sent.clip_scale(update, self._mean.clip)
-        for number, start, chunk in sent.deltas(update):
+        weight, scale = self._mean.weigh(update), update.clip_scale(self._mean.clip)
+        for number, start, chunk in update.delta():
             if scale < _LEAST_FLOAT32:  # Rounded to float32, it could leave the delta too long.
-                chunk[...] = chunk.astype(float) * (scale * weight)
+                chunk = (chunk.astype(float) * (scale * weight)).astype(chunk.dtype)
             elif scale * weight != 1:
-                chunk *= scale * weight
-            self.vectors[number][start : start + len(chunk)] += chunk
-        self._count(report, weight)
+                chunk = np.multiply(chunk, scale * weight, self._scaled[number][: len(chunk)])
+            total = self.vectors[number][start : start + len(chunk)]
+            total += chunk
+        self._count(update, weight)
 
-    def _count(self, report: Report, weight: float) -> None:
+    def _count(self, update: ModelUpdate, weight: float) -> None:
         self.weight += weight
-        self.metrics.add(report, weight or 1)
+        self.metrics.add(update.report, weight or 1)
 
     def finish(self) -> tuple[Buffer, list[str]]:
         tensors = {str(number): vector for number, vector in enumerate(self.vectors)}
@@ -117,16 +116,15 @@ class _TiledSum(_WeightedSum):
     _last_counted: Any = None
 
     def read(self, uploads: Files) -> Iterator[Any]:
-        mean = self._mean
-        adder = TileAdder(mean.sent, self.vectors, lambda header: mean.weigh(header)[1])
+        adder = TileAdder(self._mean.sent, self.vectors, self._mean.weigh)
         for upload in adder.read(uploads.open(lambda size: size >= SMALLEST_BYTES)):
             yield upload
-            if isinstance(upload, safetensors.SafetensorsFile) and upload is not self._last_counted:
+            if isinstance(upload, StreamedUpdate) and upload is not self._last_counted:
                 raise RetryShard  # It was rejected after its tiles were added.
 
     def add(self, update: Any) -> None:
-        if update.values:
-            super().add(update)
-        else:
-            self._count(*self._mean.weigh(update))
+        if isinstance(update, StreamedUpdate):
+            self._count(update, self._mean.weigh(update))
             self._last_counted = update
+        else:
+            super().add(update)

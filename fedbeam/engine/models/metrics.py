@@ -5,7 +5,7 @@ import heapq
 
 import numpy as np
 
-from fedbeam.engine.models.validation import EXAMPLES, Report
+from fedbeam.engine.models.update import EXAMPLES, Report
 
 MAX_PUBLISHED = 1000
 

@@ -1,11 +1,10 @@
-"""A model's tensors, and the deltas that its uploads come to."""
+"""A model's tensors, and the values that a round's clients were sent."""
 
 import dataclasses
 import functools
 import itertools
-import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -75,7 +74,7 @@ class Model:
         described = {name: (DTYPE_NAMES[t.dtype], t.shape) for name, t in tensors.items()}
         by_name = structure == {name: name for name in tensors}
         model = cls(described, fixed, metadata, None if by_name else structure)
-        if not any(vector.size for vector in model.vectors):
+        if not model.values:
             raise DataError("it has no floating-point values to learn")
         return model
 
@@ -97,6 +96,11 @@ class Model:
     @functools.cached_property
     def learned(self) -> dict[str, TensorSpec]:
         return {spec.name: spec for vector in self.vectors for spec in vector.specs}
+
+    @functools.cached_property
+    def values(self) -> int:
+        """How many are learned."""
+        return sum(vector.size for vector in self.vectors)
 
     @property
     def size(self) -> int:
@@ -122,37 +126,6 @@ class SentModel:
     def release(self) -> None:
         """Frees the memory. The file is read again if it is needed again."""
         self._vectors = None
-
-    def deltas(
-        self, upload: SafetensorsFile, width: int = CHUNK_VALUES
-    ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Yields the upload less this model, in chunks that are valid until the next.
-
-        Each comes after the number of its vector, and its start in that vector.
-        """
-        for number, (vector, sent) in enumerate(
-            zip(self.model.vectors, self.vectors(), strict=True)
-        ):
-            spans, buffer = upload.spans(vector.names), np.empty(min(width, len(sent)), sent.dtype)
-            for start in range(0, len(sent), width):
-                chunk = buffer[: len(sent) - start]
-                for span in safetensors.spans_within(spans, start, start + width):
-                    out = chunk[span.start - start :][: span.count]
-                    subtract(upload.read(span), sent[span.start : span.start + span.count], out)
-                yield number, start, chunk
-
-    def clip_scale(self, upload: SafetensorsFile, clip: float | None) -> float:
-        """Returns what scales the upload's delta down to the norm `clip`, if it is longer.
-
-        The result depends on it, so the norm is taken without BLAS, which varies by processor.
-        """
-        if clip is None:
-            return 1.0
-        squares = 0.0
-        for _, _, chunk in self.deltas(upload):
-            part = float(np.square(chunk).sum())
-            squares += part if part < math.inf else float(np.square(chunk, dtype=float).sum())
-        return min(1.0, clip / math.sqrt(squares)) if squares else 1.0
 
 
 def subtract(values: np.ndarray, sent: np.ndarray, out: np.ndarray) -> None:

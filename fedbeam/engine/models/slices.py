@@ -19,7 +19,6 @@ from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Folded, Uploads, UploadsChanged
 from fedbeam.engine.models.metrics import MetricSums
 from fedbeam.engine.models.model import Model, SentModel, subtract
-from fedbeam.engine.models.validation import Report
 from fedbeam.formats import safetensors
 from fedbeam.formats.safetensors import DTYPES, SafetensorsFile, Span, spans_within
 from fedbeam.runs import records
@@ -108,19 +107,18 @@ class RowFold:
             yield upload
 
     def add(self, update: Any) -> None:
-        model, copy = self._sent.model, None
-        scale, report = self._sent.clip_scale(update, self._clip), Report.of(update, model)
-        spans = [update.spans(vector.names) for vector in model.vectors]
+        model, file, copy = self._sent.model, update.file, None
+        spans = [file.spans(vector.names) for vector in model.vectors]
         if not self._has_ranges or sum(map(len, spans)) > _MAX_SPANS:
-            content = safetensors.encode({v.dtype.name: v.read(update) for v in model.vectors})
-            copy, update = self._keep(content), safetensors.decode(content)
-            spans = [update.spans((vector.dtype.name,)) for vector in model.vectors]
-        checksums = [_checksum(update, spans[columns.vector], columns) for columns in self._reads]
+            content = safetensors.encode({v.dtype.name: v.read(file) for v in model.vectors})
+            copy, file = self._keep(content), safetensors.decode(content)
+            spans = [file.spans((vector.dtype.name,)) for vector in model.vectors]
+        checksums = [_checksum(file, spans[columns.vector], columns) for columns in self._reads]
         self._checksums.append(np.array(checksums, _CHECKSUM))
-        start = update.header_size
+        start = file.header_size
         placed = [[span._replace(offset=start + span.offset) for span in each] for each in spans]
-        self._rows.append(_Row(placed, scale, copy))
-        self._metrics.add(report, 1)
+        self._rows.append(_Row(placed, update.clip_scale(self._clip), copy))
+        self._metrics.add(update.report, 1)
 
     def finish(self) -> tuple[Buffer, list[str]]:
         checksums = self._keep(np.stack(self._checksums, axis=1).tobytes())

@@ -5,6 +5,7 @@ files go side by side, so that the same holds for the sent model and the total. 
 file is known to be good only after it has been added.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,10 +13,10 @@ import numpy as np
 
 from fedbeam.checkpoints.table import crc32c
 from fedbeam.checkpoints.tensors import aligned_empty, sum_of_squares
-from fedbeam.checkpoints.tiles import OpenFile
-from fedbeam.compression import Buffer
+from fedbeam.checkpoints.tiles import SIDE_BY_SIDE, OpenFile, in_batches
 from fedbeam.engine.aggregators import RetryShard
 from fedbeam.engine.models.model import SentModel, subtract
+from fedbeam.engine.models.update import ModelUpdate
 from fedbeam.engine.models.validation import require_weights
 from fedbeam.errors import DataError
 from fedbeam.formats.safetensors import DTYPES, SafetensorsFile, SafetensorsReader, Span
@@ -23,17 +24,23 @@ from fedbeam.formats.safetensors import DTYPES, SafetensorsFile, SafetensorsRead
 SMALLEST_BYTES = 1 << 20
 
 _TILE_VALUES = 1 << 18
-_SIDE_BY_SIDE = 8
 _MAX_HEADER_BYTES = 1 << 20
 
-_Waiting = list[tuple[OpenFile, SafetensorsFile]]
+
+class StreamedUpdate(ModelUpdate):
+    """An update whose values went by as tiles. Its file is only the header."""
+
+    tile_squares = 0.0
+
+    def squares(self) -> float:
+        return self.tile_squares
 
 
 class TileAdder:
     """Adds the delta of each open file to `totals`, times the weight that `weigh` gives it."""
 
     def __init__(
-        self, sent: SentModel, totals: list[np.ndarray], weigh: Callable[[SafetensorsFile], float]
+        self, sent: SentModel, totals: list[np.ndarray], weigh: Callable[[ModelUpdate], float]
     ) -> None:
         self._sent, self._totals, self._weigh = sent, totals, weigh
         self._reader = SafetensorsReader(len(sent.model.tensors))
@@ -41,38 +48,28 @@ class TileAdder:
         self._raw, self._cast = (aligned_empty(8 * _TILE_VALUES, np.dtype("u1")) for _ in range(2))
 
     def read(self, files: Iterable[Any]) -> Iterator[Any]:
-        """Yields the files in order: as a header once it is added, or else whole and not added.
+        """Yields the files in order: as a StreamedUpdate once added, or else whole and not added.
 
         Raises:
             RetryShard: A file shrank while it was read.
         """
-        waiting: _Waiting = []
-        try:
-            for file in files:
-                if isinstance(file, Buffer | DataError):
-                    yield from self._add(waiting)
-                    yield file
-                    continue
-                waiting.append((file, header := self._read_header(file)))
-                if header is None or header.specs is not waiting[0][1].specs:
-                    yield from self._add(waiting, but=1)
-                if header is None:
-                    whole = _fill(file, np.empty(file.size, np.uint8).data, 0)
-                    waiting.pop()[0].close()
-                    yield whole
-                elif len(waiting) == _SIDE_BY_SIDE:
-                    yield from self._add(waiting)
-            yield from self._add(waiting)
-        finally:
-            for file, _ in waiting:
-                file.close()
+        for batch in in_batches(files, SIDE_BY_SIDE):
+            if not isinstance(batch, list):
+                yield batch
+                continue
+            opened = [(file, self._read_header(file)) for file in batch]
+            for layout, alike in itertools.groupby(opened, lambda e: e[1] and id(e[1].specs)):
+                if layout:
+                    yield from self._add(list(alike))
+                else:
+                    yield from (_read(f, np.empty(f.size, np.uint8).data, 0) for f, _ in alike)
 
     def _read_header(self, file: OpenFile) -> Any:
-        """Returns it if the file has the model's tensors; or else `None`."""
-        length = int.from_bytes(_fill(file, memoryview(bytearray(8)), 0), "little")
+        """Returns the update if the file has the model's tensors; or else `None`."""
+        length = int.from_bytes(_read(file, memoryview(bytearray(8)), 0), "little")
         if length > min(_MAX_HEADER_BYTES, file.size - 8):
             return None
-        start = _fill(file, memoryview(bytearray(8 + length)), 0)
+        start = _read(file, memoryview(bytearray(8 + length)), 0)
         try:
             header = self._reader.open(start, checksum=True, size=file.size)
             if header.specs is not self._fitting:
@@ -80,13 +77,13 @@ class TileAdder:
                 self._fitting = header.specs
         except DataError:
             return None
-        return header
+        return StreamedUpdate(header, self._sent)
 
-    def _add(self, waiting: _Waiting, but: int = 0) -> Iterator[SafetensorsFile]:
-        """Adds the waiting files, but for the last few, and takes them off the list."""
-        batch = waiting[: len(waiting) - but]
-        weights, squares = [self._weigh(header) for _, header in batch], [0.0] * len(batch)
-        for vector, span in self._tiles(batch[0][1]) if batch else ():
+    def _add(self, batch: list[tuple[OpenFile, StreamedUpdate]]) -> list[StreamedUpdate]:
+        """Adds files of one layout."""
+        updates = [update for _, update in batch]
+        weights = list(map(self._weigh, updates))
+        for vector, span in self._tiles(updates[0].file):
             raw = self._raw[: span.size].data
             if vector is not None:
                 place = slice(span.start, span.start + span.count)
@@ -94,21 +91,16 @@ class TileAdder:
                 values = np.frombuffer(raw, DTYPES[span.dtype])
                 is_same = values.dtype == sent.dtype
                 delta = values if is_same else self._cast.view(sent.dtype)[: span.count]
-            for slot, (file, header) in enumerate(batch):
-                header.checksum = crc32c(
-                    _fill(file, raw, header.header_size + span.offset), header.checksum
-                )
+            for (file, update), weight in zip(batch, weights, strict=True):
+                _read(file, raw, update.file.header_size + span.offset)
+                update.checksum = crc32c(raw, update.checksum)
                 if vector is not None:
                     subtract(values, sent, delta)
-                    squares[slot] += sum_of_squares(delta)
-                    if weights[slot] != 1:
-                        delta *= weights[slot]
+                    update.tile_squares += sum_of_squares(delta)
+                    if weight != 1:
+                        delta *= weight
                     total += delta
-        del waiting[: len(batch)]
-        for (file, header), own in zip(batch, squares, strict=True):
-            file.close()
-            header.squares = own
-        return (header for _, header in batch)
+        return updates
 
     def _tiles(self, header: SafetensorsFile) -> Iterator[tuple[int | None, Span]]:
         """Yields all the file's values in order, each part with its vector if it is in one."""
@@ -129,10 +121,7 @@ def _cut(span: Span) -> Iterator[Span]:
         )
 
 
-def _fill(file: OpenFile, memory: memoryview, offset: int) -> memoryview:
-    done = 0
-    while done < len(memory):  # One call reads at most 2 GB.
-        if not (count := file.read_into([memory[done:]], offset + done)):
-            raise RetryShard
-        done += count
+def _read(file: OpenFile, memory: memoryview, offset: int) -> memoryview:
+    if file.read_into([memory], offset) != len(memory):
+        raise RetryShard
     return memory

@@ -1,6 +1,5 @@
-"""The checks on an upload of new weights, and what its metadata says."""
+"""The checks on an upload of new weights."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,39 +7,18 @@ from typing import Any
 import numpy as np
 
 from fedbeam.checkpoints import TensorSpec
-from fedbeam.checkpoints.tensors import is_float, sum_of_squares
+from fedbeam.checkpoints.tensors import is_float
 from fedbeam.engine.models.model import Model, SentModel
+from fedbeam.engine.models.update import EXAMPLES, ROUND, ModelUpdate, parse_number
 from fedbeam.errors import DataError
 from fedbeam.formats.safetensors import SafetensorsFile
 from fedbeam.formats.update import Update, UploadReader
 from fedbeam.formats.weights import explain_missing
 
-EXAMPLES, ROUND = "num_examples", "round"
 MAX_METADATA_ENTRIES = 500
 MAX_METRIC_NAME = 200
 
-_FEWEST_EXAMPLES, _MOST_EXAMPLES = 1e-9, 2.0**53
 _SPARE_BYTES = 8 << 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """What an upload's metadata says."""
-
-    examples: float | None
-    """`None` unless it states a number that can be a count."""
-    metrics: dict[str, float]
-
-    @classmethod
-    def of(cls, upload: SafetensorsFile, model: Model) -> "Report":
-        # A client may have kept the model's own metadata, which measures nothing.
-        texts = (item for item in upload.metadata.items() if item not in model.metadata.items())
-        numbers = {name: number for name, text in texts if not math.isnan(number := _number(text))}
-        numbers.pop(ROUND, None)
-        examples = _number(upload.metadata.get(EXAMPLES, ""))
-        numbers.pop(EXAMPLES, None)
-        is_count = examples == 0 or _FEWEST_EXAMPLES <= examples <= _MOST_EXAMPLES
-        return cls(examples if is_count else None, numbers)
 
 
 class ModelValidator:
@@ -63,21 +41,21 @@ class ModelValidator:
         self._fitting: Mapping[str, TensorSpec] | None = None
 
     def open(self, upload: Any) -> Update:
-        update = upload if isinstance(upload, SafetensorsFile) else self._reader.open(upload)
-        if not isinstance(update, SafetensorsFile):
-            raise DataError("a TensorFlow checkpoint, where a model run takes safetensors")
-        if update.specs is not self._fitting:  # Files of one layout share their specs.
-            require_weights(update.specs, self._learned)
-            self._fitting = update.specs
-        return update
+        if isinstance(upload, ModelUpdate):
+            return upload
+        file = self._reader.open(upload)
+        if not isinstance(file, SafetensorsFile):
+            raise DataError("a TensorFlow checkpoint or FCv1, where a model run takes safetensors")
+        if file.specs is not self._fitting:  # Files of one layout share their specs.
+            require_weights(file.specs, self._learned)
+            self._fitting = file.specs
+        return ModelUpdate(file, self._sent)
 
     def check(self, update: Any) -> list[float]:
-        examples = self._check_metadata(update)
-        chunks = (chunk for _, _, chunk in self._sent.deltas(update))
-        squares = sum(map(sum_of_squares, chunks)) if update.values else update.squares
+        examples, squares = self._check_metadata(update), update.squares()
         if not math.isfinite(squares):
             # If it was streamed, its fold starts again with care, and finds the reason then.
-            for name in self._learned if update.values else ():
+            for name in self._learned if update.file.values else ():
                 if not np.isfinite(values := update.tensor(name)).all():
                     raise DataError(
                         f"{name} holds {'NaN' if np.isnan(values).any() else 'infinity'}"
@@ -85,23 +63,22 @@ class ModelValidator:
             raise DataError("its delta is too large for floating point")
         return [examples, min(math.sqrt(squares), self._clip or math.inf)]
 
-    def _check_metadata(self, upload: SafetensorsFile) -> float:
-        metadata, model = upload.metadata, self._sent.model
+    def _check_metadata(self, update: ModelUpdate) -> float:
+        metadata, report, model = update.file.metadata, update.report, self._sent.model
         if len(metadata) > MAX_METADATA_ENTRIES + len(model.metadata):
             raise DataError(
                 f"too many metrics: its metadata has over {MAX_METADATA_ENTRIES} entries"
             )
         stated = metadata.get(ROUND)
-        if stated not in (None, model.metadata.get(ROUND)) and _number(stated) != self._round:
+        if stated not in (None, model.metadata.get(ROUND)) and parse_number(stated) != self._round:
             raise DataError(f"its metadata names another round than {self._round}")
-        report = Report.of(upload, model)
         if any(len(name) > MAX_METRIC_NAME for name in report.metrics):
             raise DataError(f"a metric's name is longer than {MAX_METRIC_NAME} characters")
         if self._weighted and not report.examples:
-            if abs(_number(metadata.get(EXAMPLES))) > 0:
+            if abs(parse_number(metadata.get(EXAMPLES))) > 0:
                 raise DataError(f"its {EXAMPLES} is negative, or too large or small to be a count")
             raise DataError(
-                f"its {EXAMPLES} is missing, 0 or no number. Save it with "
+                f"its {EXAMPLES} is missing, 0 or not a number. Save it with "
                 f'metadata={{"{EXAMPLES}": "123"}}, or make the run --unweighted'
             )
         return report.examples or 0.0
@@ -112,12 +89,9 @@ class ModelDeltas:
 
     weight: str | None = None
 
-    def __init__(self, sent: SentModel) -> None:
-        self._sent = sent
-
     def read(self, update: Any) -> tuple[list[np.ndarray], float, float | None]:
-        parts = [chunk.copy() for _, _, chunk in self._sent.deltas(update)]
-        return parts, 1, Report.of(update, self._sent.model).examples
+        parts = [chunk.copy() for _, _, chunk in update.delta()]
+        return parts, 1, update.report.examples
 
 
 def upload_limit(model: Model) -> int:
@@ -132,10 +106,3 @@ def require_weights(found: Mapping[str, TensorSpec], learned: Mapping[str, Tenso
             raise DataError(explain_missing(name, learned, found))
         if found[name].shape != spec.shape or not is_float(found[name].dtype):
             raise DataError(f"{name} is {found[name].type}; the model has {spec.type}")
-
-
-def _number(text: str | None) -> float:
-    try:
-        return float(text or "")
-    except ValueError:
-        return math.nan
