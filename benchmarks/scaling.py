@@ -1,12 +1,16 @@
 """Fixed costs, and how time and memory grow."""
 
+import contextlib
 import pathlib
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 
 import numpy as np
+import psutil
 
 import fedbeam
 from benchmarks.timing import Row, best, command, duration, peak_memory, seconds, speedup
@@ -60,10 +64,34 @@ def huge(scratch: pathlib.Path) -> Iterator[Row]:
     for phase in ("v1", "v2"):
         workload = Workload("huge", phase)
         files = workload.write_uploads(scratch / "uploads", 2)
-        yield _memory(
-            f"2 updates of 550 M (2.2 GB), {phase.upper()}", workload, scratch / phase, files
-        )
+        model = sum(tensor.nbytes for tensor in workload.update.values())
+        run = workload.start(scratch / phase, files, rounds=2)
+        del workload
+        script = "import sys, fedbeam; fedbeam.run_round(sys.argv[1])"
+        ways = {
+            "`fedbeam round`": [FEDBEAM, "round"],
+            "`run_round`": [sys.executable, "-c", script],
+        }
+        for way, words in ways.items():
+            peak = _peak_with_children(*words, run)
+            figure = f"{peak / 1e6:,.0f} MB, {peak / model:.1f} times the model"
+            label = f"Peak memory of {way}, 2 updates of 550 M (2.2 GB), {phase.upper()}"
+            yield Row(label, figure, "4 times", peak <= 4 * model)
+        shutil.rmtree(run)
         shutil.rmtree(scratch / "uploads")
+
+
+def _peak_with_children(*words: object) -> int:
+    """Returns the most memory that a command and its children hold together, by sampling."""
+    peak, process = 0, psutil.Popen(list(map(str, words)), stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            # Until it starts its own program, a child shares its parent's memory.
+            children = [c for c in process.children() if c.cmdline() != process.cmdline()]
+            peak = max(peak, sum(each.memory_info().rss for each in [process, *children]))
+        time.sleep(0.01)
+    assert process.returncode == 0
+    return peak
 
 
 def _tenfold(what: str, less: float, more: float) -> Row:

@@ -9,8 +9,10 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 
+from fedbeam.errors import StorageError
+
 _PREFIX = "fedbeam-private-"
-# Nothing is ever written to its input, which ends when this process does.
+# The shell waits for its input to close, which happens when this process ends.
 _DELETE_AFTER_US = ("/bin/sh", "-c", 'read _; rm -rf -- "$0"')
 
 
@@ -18,17 +20,25 @@ _DELETE_AFTER_US = ("/bin/sh", "-c", 'read _; rm -rf -- "$0"')
 def private_folder() -> Iterator[str]:
     """Yields a new folder in TMPDIR that only its owner can read, and then deletes it.
 
-    If this process is killed, a child deletes it. If that is killed too, as with a whole container
-    or machine, the next call in any process does, as it finds the folder unlocked.
+    If this process is killed, a child deletes it. If the child is killed too, as when a container
+    stops, the next call in any process finds the folder unlocked and deletes it.
+
+    Raises:
+        StorageError: The folder cannot be made.
     """
     _delete_abandoned()
     with contextlib.ExitStack() as stack:
-        folder = tempfile.mkdtemp(prefix=_PREFIX)
+        try:
+            folder = tempfile.mkdtemp(prefix=_PREFIX)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot make a temporary folder: {error}. Set TMPDIR to a folder with free space."
+            ) from None
         handle = os.open(folder, os.O_RDONLY)
         stack.callback(os.close, handle)
-        with contextlib.suppress(OSError):  # Where no one can lock, no one takes it for abandoned.
+        with contextlib.suppress(OSError):  # Without locks, no process deletes it as abandoned.
             fcntl.flock(handle, fcntl.LOCK_EX)
-        with contextlib.suppress(FileNotFoundError):  # Some images have no shell.
+        with contextlib.suppress(OSError):  # There may be no shell, or no room for a process.
             child = subprocess.Popen(
                 [*_DELETE_AFTER_US, folder],
                 stdin=subprocess.PIPE,

@@ -23,9 +23,19 @@ class State:
     """What `prepare` keeps for `apply`."""
 
 
+class StartingState(Protocol):
+    """The state that a round starts from. Each use of a large file may read it from storage."""
+
+    @property
+    def savepoint(self) -> Buffer: ...
+
+    @property
+    def intermediate(self) -> bytes | None: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class StepResult:
-    """What a server step came to."""
+    """The result of a server step."""
 
     savepoint: Buffer
     metrics: Tensors
@@ -36,7 +46,7 @@ class StepResult:
 class ServerStep(Protocol):
     """The server's arithmetic. Both methods raise RoundError if it fails."""
 
-    def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
+    def apply(self, state: StartingState, aggregate: Aggregate, seed: Seed) -> StepResult:
         """Returns the new savepoint, and the round's metrics."""
 
     def prepare(self, savepoint: Buffer, seed: Seed) -> State:
@@ -50,7 +60,7 @@ class ServerStep(Protocol):
 
     @property
     def keeps_seed_in_state(self) -> bool:
-        """Whether a savepoint tells all the noise that is drawn after it."""
+        """Whether someone who has a savepoint can work out the noise of later rounds."""
 
     @property
     def replayable(self) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Aggregate, RetryShard, UploadsChanged
-from fedbeam.engine.server_step import State
 from fedbeam.engine.sizes import find_outliers
 from fedbeam.errors import (
     CorruptRunError,
@@ -34,6 +33,8 @@ from fedbeam.runs.uploads import client_name, clients_in, require_true_name
 from fedbeam.steps import configure, overflow, spending
 from fedbeam.steps.tasks import Task, library_versions, load_task, state_files
 from fedbeam.storage import map_on_threads
+
+_LARGEST_KEPT = 128 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +165,7 @@ def apply(partials: Sequence[Partial]) -> RoundOutputs:
         aggregate, seed = attempt.run.folder.together(
             lambda: merge(task, partials), attempt.read_seed
         )
-        step = task.server_step.apply(_state(attempt), aggregate, seed.derive("server"))
+        step = task.server_step.apply(_StoredState(attempt), aggregate, seed.derive("server"))
     except SumOverflowError as error:
         blamed = overflow.find_overflowing(task, partials, error.totals)
         return apply([refold(*each) for each in _by_partial(partials, blamed)])
@@ -267,10 +268,23 @@ def _task(attempt: Attempt) -> Task:
     return load_task(attempt.run, attempt.config, attempt.round, attempt.inputs)
 
 
-def _state(attempt: Attempt) -> State:
-    read, intermediate = attempt.run.read, attempt.inputs.get(paths.INTERMEDIATE)
-    savepoint = read(attempt.inputs[paths.SAVEPOINT])
-    return State(savepoint, intermediate=read(intermediate) if intermediate else None)
+class _StoredState:
+    """The `StartingState` in storage. It keeps only small files, to leave the step more memory."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._savepoint = attempt, b""
+
+    @property
+    def savepoint(self) -> bytes:
+        data = self._savepoint or self._attempt.run.read(self._attempt.inputs[paths.SAVEPOINT])
+        if len(data) <= _LARGEST_KEPT:
+            self._savepoint = data
+        return data
+
+    @property
+    def intermediate(self) -> bytes | None:
+        file = self._attempt.inputs.get(paths.INTERMEDIATE)
+        return self._attempt.run.read(file) if file else None
 
 
 def _not_ready(partials: Sequence[Partial], count: int) -> NotReadyError:

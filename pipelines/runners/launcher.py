@@ -171,9 +171,9 @@ def fold_workers(run: Run, config: RoundConfig, shards: int, passes: int = 0) ->
     # Threads that fold small reports would only wait for each other.
     if size < _THREADED_UPDATE_BYTES and (not passes or config.task.analytics):
         return 1 if run.folder.is_local else max(min(shards, _WAITING_THREADS), 1)
-    fitting = max(2, _WORKERS_BYTES // (4 * max(size, 1)))
+    fitting = _WORKERS_BYTES // (4 * max(size, 1))
     if passes:  # They have work for every core, however few the shards.
-        return min(cores(), fitting)
+        return min(cores(), max(fitting, 2))
     if config.settings.model:  # A thread holds two models, and the round keeps to about four.
         fitting = (3 * size + _SPARE_BYTES) // (2 * size)
     return max(min(cores(), shards, fitting), 1)

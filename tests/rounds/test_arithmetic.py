@@ -236,17 +236,3 @@ def test_a_graph_may_keep_an_update_while_the_next_is_read(tmp_path):
     result = run.upload({"a": 0, "b": 0, "c": 0, "d": 4, "e": 5}).round()
 
     assert set(result.metrics["server/x"]) == {4}
-
-
-@pytest.mark.parametrize("name", ["compression-v1", "federated_select-v1", "fedavg_momentum-v2"])
-def test_a_large_models_files_go_through_disk_and_leave_nothing(name, tmp_path, monkeypatch):
-    in_memory = Case(name).train(tmp_path / "memory", 2)
-    (temporary := tmp_path / "tmp").mkdir()
-    monkeypatch.setattr("tempfile.tempdir", str(temporary))
-    monkeypatch.setattr("fedbeam.engine.graphs.runtime._MOST_BYTES_IN_MEMORY", 0)
-
-    on_disk = Case(name).train(tmp_path / "disk", 2)
-
-    assert snapshot(on_disk / "clients") == snapshot(in_memory / "clients")
-    assert savepoint_path(on_disk, 2).read_bytes() == savepoint_path(in_memory, 2).read_bytes()
-    assert not list(temporary.iterdir())

@@ -9,6 +9,7 @@ import tempfile
 import psutil
 import pytest
 
+from fedbeam.errors import StorageError
 from fedbeam.temporary import private_folder
 from tests.support.cloud import wait_until
 from tests.support.plans import sum_run
@@ -84,3 +85,19 @@ def test_the_next_process_clears_what_a_crashed_machine_left_and_nothing_else(te
     with private_folder():
         assert files(temp) == ["kept"]
     assert sorted(os.listdir(temp)) == ["fedbeam-other", "fedbeam-private-link"]
+
+
+def test_a_temporary_folder_that_cannot_be_made_is_explained(temp):
+    temp.rmdir()
+
+    with pytest.raises(StorageError, match="Set TMPDIR"), private_folder():
+        pass
+
+
+def test_a_process_that_can_start_no_child_still_gets_its_folder(temp, monkeypatch):
+    monkeypatch.setattr("fedbeam.temporary._DELETE_AFTER_US", [os.devnull])
+
+    with private_folder() as folder:
+        assert os.path.isdir(folder)
+
+    assert not os.listdir(temp)

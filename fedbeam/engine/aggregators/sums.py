@@ -1,6 +1,7 @@
 """The fast path: NumPy adds a plan's updates straight from their bytes."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -111,7 +112,9 @@ class TiledSums(Sums):
     def __init__(self, aggregation: Aggregation) -> None:
         super().__init__(aggregation)
         large = [each.source for each in aggregation.large]
-        self._tiles = TileReader(large, CheckpointReader(len(aggregation.inputs)), self._add_tile)
+        # A method would make a cycle, which keeps the totals until the garbage collector runs.
+        add_tile = functools.partial(_add_tile, self._large_total)
+        self._tiles = TileReader(large, CheckpointReader(len(aggregation.inputs)), add_tile)
         self._last_added: Update | None = None
 
     def read(self, uploads: Files) -> Iterator[Any]:
@@ -132,9 +135,10 @@ class TiledSums(Sums):
         if isinstance(update, Checkpoint):
             self._tiles.learn(update.layout)
 
-    def _add_tile(self, position: int, values: np.ndarray) -> None:
-        total = self._large_total[position : position + len(values)]
-        np.add(total, values, total)
+
+def _add_tile(totals: np.ndarray, position: int, values: np.ndarray) -> None:
+    total = totals[position : position + len(values)]
+    np.add(total, values, total)
 
 
 class _TensorGroup:

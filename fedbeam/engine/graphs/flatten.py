@@ -25,7 +25,7 @@ _INDEPENDENT = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """What one call runs and fetches. `feeds` gives each string that it feeds a new name."""
+    """What one call runs and fetches. `feeds` has the placeholder for each string it feeds."""
 
     targets: Sequence[str]
     feeds: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -34,11 +34,10 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class FlatGraph:
-    """A graph, what to run and feed in it, and each wanted tensor's name there."""
+    """A graph, the op to run in it, and the new name of each tensor that was fetched."""
 
     graph: Graph
     target: str
-    feeds: list[str]
     fetches: dict[str, str]
 
 
@@ -46,13 +45,14 @@ class _CannotFlatten(Exception):
     pass
 
 
-def flatten(graph: Graph, calls: Iterable[Call]) -> FlatGraph | None:
+def flatten(graph: Graph, calls: Iterable[Call], placeholders: Iterable[str]) -> FlatGraph | None:
     """Returns the one call that does what these do in turn.
 
-    Returns None if they share a variable with which one does more than to read it and then assign
-    it, or if they use other state, such as a table. Imports TensorFlow.
+    `placeholders` names the string inputs of the new graph. The result is None if the calls share
+    a variable that one of them uses in any other way than to read it and then assign it, or if
+    they use other state, such as a table. Imports TensorFlow.
     """
-    flattener = _Flattener(graph)
+    flattener = _Flattener(graph, placeholders)
     try:
         for call in calls:
             flattener.add(call)
@@ -62,17 +62,19 @@ def flatten(graph: Graph, calls: Iterable[Call]) -> FlatGraph | None:
 
 
 class _Flattener:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._nodes: dict[str, tuple[NodeDef, list[str]]] = {}
+    def __init__(self, graph: Graph, placeholders: Iterable[str]) -> None:
+        self._graph, self._feeds = graph, list(placeholders)
+        placeholder = NodeDef(op="Placeholder", attr={"dtype": AttrValue(type=DT_STRING)})
+        self._nodes: dict[str, tuple[NodeDef, list[str]]] = {
+            name: (placeholder, []) for name in self._feeds
+        }
         """The new graph: by name, a node of the old one and its new inputs."""
         self._targets: dict[str, None] = {}
-        self._feeds: list[str] = []
         self._fetches: dict[str, str] = {}
         self._values: dict[str, str] = {}
         """What each variable holds, as a tensor of the new graph."""
         self._stayed: set[str] = set()
-        """The variables that are still there, each for the use of one call."""
+        """The variables that remain variables. Only one call may use each."""
         self._has_effect: dict[str, bool] = {}
 
     def add(self, call: Call) -> None:
@@ -83,7 +85,7 @@ class _Flattener:
         staying = _staying_handles(rows)
         for node, name, op, edges in rows:
             if name in fed:
-                scope.aliases[name] = self._feed(fed[name])
+                scope.aliases[name] = fed[name]
             elif op == "VarHandleOp":
                 variable = node.attr["shared_name"].s.decode() or name
                 if variable in self._stayed or (name in staying and variable in self._values):
@@ -116,7 +118,7 @@ class _Flattener:
                 copy.CopyFrom(node)
                 copy.name, copy.input[:] = name, edges
         definition.node.add(name=_TARGET, op="NoOp", input=[f"^{each}" for each in self._targets])
-        return FlatGraph(Graph(definition), _TARGET, self._feeds, self._fetches)
+        return FlatGraph(Graph(definition), _TARGET, self._fetches)
 
     def _add_node(self, node: NodeDef, edges: list[str], scope: "_Scope") -> None:
         name, op = node.name, node.op
@@ -128,7 +130,7 @@ class _Flattener:
             return
         has_effect = source in self._targets or self._is_effect(node)
         if name in self._nodes:
-            if has_effect:  # Its random stream would go on where it was.
+            if has_effect:  # A copy of a random op would repeat its numbers.
                 raise _CannotFlatten
             name = f"{name}/again_{len(self._nodes)}"
         self._nodes[name], scope.names[node.name] = (node, edges), name
@@ -142,15 +144,6 @@ class _Flattener:
             self._has_effect[op] = _has_effect(op)
         return any(map(self._has_effect.get, ops))
 
-    def _feed(self, name: str) -> str:
-        if name not in self._nodes:
-            self._nodes[name] = (
-                NodeDef(op="Placeholder", attr={"dtype": AttrValue(type=DT_STRING)}),
-                [],
-            )
-            self._feeds.append(name)
-        return name
-
     def _value(self, variable: str) -> str:
         if variable not in self._values:
             raise _CannotFlatten
@@ -159,17 +152,20 @@ class _Flattener:
 
 @dataclasses.dataclass
 class _Scope:
-    """What became of each node of one call. One that is in none of these has gone."""
+    """What became of the nodes of one call. A node in none of these mappings was dropped."""
 
     names: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Each node that was copied, with its new name."""
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Each node that only passed a tensor on, with that tensor."""
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Each handle that was removed, with its variable."""
 
     def edge(self, edge: str) -> str:
         name = node_name(edge)
         if name in self.aliases:
             return self.aliases[name]
-        if name not in self.names:  # A later turn of a loop.
+        if name not in self.names:  # It comes from a loop's previous iteration.
             raise _CannotFlatten
         return f"{self.names[name]}:{output_index(edge)}"
 
@@ -180,7 +176,7 @@ class _Scope:
 
 
 def _staying_handles(rows: Sequence[tuple[NodeDef, str, str, list[str]]]) -> set[str]:
-    """Returns the variables with which a call does more than to read them, and then assign them."""
+    """Returns the variables that a call uses in any other way than to read and then assign."""
     handles = {name for _, name, op, _ in rows if op == "VarHandleOp"}
     staying, assigned, after_assignment = set[str](), set[str](), set[str]()
     for _, name, op, edges in rows:

@@ -1,17 +1,20 @@
-"""Changes to a graph, made in place, that make its results the same on every run and machine."""
+"""Changes to a graph, made in place. Most make its results the same on every run and machine."""
 
 import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
-from fedbeam.protos.graphs_pb2 import FunctionDef, GraphDef, NodeDef
+from fedbeam.protos.graphs_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef
+from fedbeam.protos.tensors_pb2 import DT_FLOAT, DT_INT64
 
 # A node behind one of these may not run at all, and would keep the assignment from running too.
 _BRANCHING_OPS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
+_LARGE_CONSTANT = 1 << 14
 
 
 def order_reads_first(graph: Graph, ops: Iterable[str]) -> None:
@@ -32,6 +35,32 @@ def order_reads_first(graph: Graph, ops: Iterable[str]) -> None:
                 before = graph.dependencies([read.name])
                 if not any(n.name == assignment.name or n.op in _BRANCHING_OPS for n in before):
                     assignment.input.append(f"^{read.name}")
+
+
+def fill_large_constants(definition: GraphDef) -> None:
+    """Turns each large constant that repeats one float, such as a total's zeros, into a `Fill`.
+
+    A session holds a constant for as long as it lives, but frees a result after its last use.
+    """
+    for node in [node for node in definition.node if node.op == "Const"]:
+        tensor = node.attr["value"].tensor
+        shape = [dimension.size for dimension in tensor.tensor_shape.dim]
+        repeats = tensor.dtype == DT_FLOAT and len(tensor.float_val) <= 1
+        if repeats and math.prod(shape) >= _LARGE_CONSTANT and not tensor.tensor_content:
+            rank = {"dim": [{"size": len(shape)}]}
+            parts = {
+                f"{node.name}/fedbeam_shape": {
+                    "dtype": DT_INT64,
+                    "tensor_shape": rank,
+                    "int64_val": shape,
+                },
+                f"{node.name}/fedbeam_value": {"dtype": DT_FLOAT, "float_val": tensor.float_val},
+            }
+            for name, part in parts.items():
+                attr = {"dtype": AttrValue(type=part["dtype"]), "value": AttrValue(tensor=part)}
+                definition.node.add(name=name, op="Const", input=node.input, attr=attr)
+            attr = {"T": AttrValue(type=DT_FLOAT), "index_type": AttrValue(type=DT_INT64)}
+            node.CopyFrom(NodeDef(name=node.name, op="Fill", input=parts, attr=attr))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,3 +166,4 @@ def _move_into(function: Any, node: Any, op: Any, attrs: dict[str, Any]) -> None
     node.op = function.signature.name
     for name in [name for name in node.attr if not name.startswith("_")]:
         del node.attr[name]
+    node.attr["_executor"].s = b"SINGLE_THREADED_EXECUTOR"  # The usual one is slow to start.

@@ -1,6 +1,7 @@
 """Runs a plan's graphs in TensorFlow."""
 
 import contextlib
+import ctypes
 import pathlib
 import re
 import secrets
@@ -14,11 +15,14 @@ import tensorflow as tf
 from fedbeam import checkpoints
 from fedbeam.checkpoints.tensors import aligned_copy
 from fedbeam.compat import tensorflow as compat
+from fedbeam.compression import Buffer
 from fedbeam.engine.graphs.callbacks import replace_appending_ops
+from fedbeam.engine.graphs.child import run_in_child
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
-from fedbeam.engine.graphs.rewrites import avoid_onednn, order_reads_first
-from fedbeam.engine.graphs.select import SERVE_SLICES, Slices, replace_serve_slices
+from fedbeam.engine.graphs.rewrites import avoid_onednn, fill_large_constants, order_reads_first
+from fedbeam.engine.graphs.select import SERVE_SLICES, replace_serve_slices
+from fedbeam.engine.server_step import Slices
 from fedbeam.errors import GraphError, PlanError, StorageError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos.graphs_pb2 import GraphDef, NodeDef
@@ -31,16 +35,21 @@ _RESETTABLE_OPS = CALL_OPS | {
     *("Save", "SaveSlices", "Restore", "RestoreV2", "Assert", "If", "While"),
 }
 _MOST_BYTES_IN_MEMORY = 32 << 20
+# Above this, the seconds that a child takes to import TensorFlow are a small part of a round.
+_MOST_BYTES_IN_PROCESS = 1 << 30
 _RESET = "fedbeam/reset"
 _READ = "fedbeam/read/"
 _WRITE = "fedbeam/write/"
 
 
 class GraphRunner:
-    """Opens sessions on the part of a graph that the roots need, and keeps them warm.
+    """Opens sessions on a part of a graph, and reuses them where that is safe.
 
-    With `onednn`, they use oneDNN if the process has it on. That is only for replaying old rounds.
-    The variables that are `writable` can be given values.
+    Args:
+        graph: The whole graph.
+        roots: The nodes that will be run, fed or fetched.
+        onednn: Whether to use oneDNN if the process has it on. Only replays of old rounds do.
+        writable: The variables that `GraphSession.write` may assign.
     """
 
     def __init__(
@@ -71,7 +80,7 @@ class GraphRunner:
     def session(
         self, seed: Seed, file_bytes: int = 0
     ) -> contextlib.AbstractContextManager["GraphSession"]:
-        """Lends a session in which nothing has run, as far as the graph can tell.
+        """Lends a session with no state: a new one, or a used one that has been reset.
 
         Args:
             seed: What its random ops draw from.
@@ -83,10 +92,47 @@ class GraphRunner:
         files = DiskFiles() if on_disk else MemoryFiles()
         definition = GraphDef()
         definition.CopyFrom(self._definition)
+        if on_disk:
+            fill_large_constants(definition)
         served_at_ids = replace_serve_slices(definition, files.folder) if self._selects else []
         if self.noise.secret and not self.noise.unseedable:
             seed_random_ops(definition, seed)
         return contextlib.closing(GraphSession(definition, files, served_at_ids, self._onednn))
+
+    def run_once(
+        self,
+        seed: Seed,
+        targets: Sequence[str],
+        inputs: dict[str, Buffer],
+        outputs: Sequence[str],
+        feeds: Mapping[str, Any] | None = None,
+        fetches: Sequence[str] = (),
+    ) -> tuple[list[bytes | None], list[np.ndarray]]:
+        """Runs the targets in one call, and returns the files that they write and the fetches.
+
+        Args:
+            seed: What the random ops draw from.
+            targets: The ops to run.
+            inputs: Each file to read, by the tensor that takes its path. This is emptied before
+                the graph runs, so that the files are not in memory twice.
+            outputs: For each file to write, the tensor that takes its path.
+            feeds: The values of any other tensors.
+            fetches: The tensors to return.
+        """
+        size = max(map(len, inputs.values()))
+        with self.session(seed, size) as session:
+            files, feeds = session.files, dict(feeds or {})
+            for number, tensor in enumerate(list(inputs)):
+                feeds[tensor] = files.path(f"input-{number}", inputs.pop(tensor))
+            names = [f"output-{number}" for number in range(len(outputs))]
+            feeds.update(zip(outputs, map(files.path, names), strict=True))
+            values = None
+            if size > _MOST_BYTES_IN_PROCESS and compat.uses_onednn():
+                call = (list(targets), feeds, fetches)
+                values = run_in_child(session.definition, self._onednn, files.folder, *call)
+            if values is None:
+                values = session.run(targets, feeds, fetches)
+            return list(map(files.take, names)), values
 
 
 class SessionPool:
@@ -120,7 +166,8 @@ class GraphSession:
         served_at_ids: Sequence[str] = (),
         onednn: bool = False,
     ) -> None:
-        self.files, self._served_at_ids = files or MemoryFiles(), served_at_ids
+        self.definition, self.files = definition, files or MemoryFiles()
+        self._served_at_ids = served_at_ids
         for name in served_at_ids:
             self.files.path(name)  # So that they are cleared too.
         self._callables: dict[tuple[tuple[str, ...], ...], Callable[..., list[np.ndarray]]] = {}
@@ -149,6 +196,9 @@ class GraphSession:
                 self._callables[key] = self._compile(*key)
                 return list(map(_as_tensor, self._callables[key](*values)))
         except tf.errors.OpError as error:
+            is_full = isinstance(error, tf.errors.ResourceExhaustedError)
+            if is_full and self.files.folder in error.message:
+                raise _cannot_write(self.files.folder, "the disk is full") from None
             raise _failure(type(error).__name__, error.message) from None
         except UnicodeDecodeError as error:  # TensorFlow cannot raise an error that quotes bytes.
             raise _failure("an error", error.object.decode(errors="backslashreplace")) from None
@@ -193,13 +243,13 @@ class GraphSession:
 
 
 class MemoryFiles:
-    """A session's files, in memory, where TensorFlow holds each several times over."""
+    """A small model's files, in TensorFlow's in-memory file system."""
 
     def __init__(self) -> None:
         self.folder = f"ram://fedbeam-{secrets.token_hex(8)}"
         self._names: set[str] = set()
 
-    def path(self, name: str, content: bytes | None = None) -> str:
+    def path(self, name: str, content: Buffer | None = None) -> str:
         """Returns the graph's path for the file `name`, and writes any content there."""
         self._names.add(name)
         if content is not None:
@@ -223,9 +273,9 @@ class MemoryFiles:
         while self._names:
             self.delete(self._names.pop())
 
-    def _write(self, path: str, content: bytes) -> None:
+    def _write(self, path: str, content: Buffer) -> None:
         with tf.io.gfile.GFile(path, "wb") as file:
-            file.write(content)
+            file.write(bytes(content))
 
     def _read(self, path: str) -> bytes:
         with tf.io.gfile.GFile(path, "rb") as file:
@@ -243,17 +293,28 @@ class DiskFiles(MemoryFiles):
     def clear(self) -> None:
         self._cleanup.close()
 
-    def _write(self, path: str, content: bytes) -> None:
+    def _write(self, path: str, content: Buffer) -> None:
         try:
             pathlib.Path(path).write_bytes(content)
         except OSError as error:
-            raise StorageError(
-                f"Cannot write {path}: {error.strerror}. Set TMPDIR to a folder with room for "
-                "three times the model."
-            ) from None
+            raise _cannot_write(self.folder, str(error.strerror).lower()) from None
 
     def _read(self, path: str) -> bytes:
+        _return_freed_memory()
         return pathlib.Path(path).read_bytes()
+
+
+def _cannot_write(folder: str, cause: str) -> StorageError:
+    return StorageError(
+        f"Cannot write to {folder}: {cause}. Set TMPDIR to a folder with room for three times "
+        "the model."
+    )
+
+
+def _return_freed_memory() -> None:
+    """Hands the graph's freed tensors back to the system. glibc keeps those under 32 MB."""
+    with contextlib.suppress(AttributeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _load(definition: GraphDef, onednn: bool) -> tf.Graph:
@@ -279,7 +340,7 @@ def _close(session: Any, callables: dict, files: MemoryFiles) -> None:
 
 
 def _prepare(graph: Graph, nodes: list[NodeDef], roots: Sequence[str]) -> GraphDef:
-    """A copy with only these nodes, with no races, and with ops to read and drop its variables."""
+    """Returns a graph of these nodes, free of races, with ops that read and drop its variables."""
     definition = graph.without_nodes()
     definition.node.extend(nodes)
     for node in definition.node:

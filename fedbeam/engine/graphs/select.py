@@ -14,9 +14,6 @@ from fedbeam.protos.graphs_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef
 SERVE_SLICES = "ServeSlices"
 _STRING = AttrValue(type=pb.DT_STRING)
 
-Slices = dict[str, list[bytes]]
-"""For each id that clients are given, the slice of each key."""
-
 
 def replace_serve_slices(definition: GraphDef, folder: str) -> list[str]:
     """Rewrites the graph, and returns the ids, under which nodes save their inputs in `folder`."""

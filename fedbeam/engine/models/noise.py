@@ -13,7 +13,7 @@ from fedbeam.checkpoints import Tensors
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.models.model import CHUNK_VALUES, Model
 from fedbeam.engine.models.optimizer import Optimizer
-from fedbeam.engine.server_step import State, StepResult
+from fedbeam.engine.server_step import StartingState, StepResult
 from fedbeam.privacy.noise import Generator
 from fedbeam.privacy.seeds import Seed
 
@@ -32,7 +32,7 @@ class NoisyOptimizer(Optimizer):
     """The standard deviation of the noise on the sum."""
     tied: Ties
 
-    def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
+    def apply(self, state: StartingState, aggregate: Aggregate, seed: Seed) -> StepResult:
         means, noise = aggregate.totals, Generator(seed, "mean")
         groups = {name: group for group in self.tied for name in group}
         for group in dict.fromkeys(groups.get(name, (name,)) for name in self.model.tensors):

@@ -16,7 +16,7 @@ from fedbeam.checkpoints.tensors import sum_of_squares
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.models.model import CHUNK_VALUES, Model
-from fedbeam.engine.server_step import State, StepResult
+from fedbeam.engine.server_step import StartingState, State, StepResult
 from fedbeam.errors import RoundError
 from fedbeam.formats import safetensors
 from fedbeam.privacy.seeds import Seed
@@ -48,7 +48,7 @@ class Optimizer:
             new[self._key(new, name)][...] = tensor
         return savepoint
 
-    def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
+    def apply(self, state: StartingState, aggregate: Aggregate, seed: Seed) -> StepResult:
         old = safetensors.decode(state.savepoint).tensors()
         savepoint, new = safetensors.allocate(self._state_specs())
         for name in self.model.fixed:

@@ -21,7 +21,7 @@ from fedbeam.engine.graphs.graph import Graph, find_restores
 from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.graphs.tracing import Influence
 from fedbeam.engine.plans.deltas import find_meaning
-from fedbeam.engine.server_step import State, StepResult
+from fedbeam.engine.server_step import StartingState, State, StepResult
 from fedbeam.errors import DataError, GraphError, PlanError, RoundError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos import plan_pb2 as pb
@@ -32,13 +32,13 @@ if TYPE_CHECKING:
 
 Role = Literal["prepare", "shard", "server"]
 Roles = dict[Role, tuple[Graph, list[str]]]
-"""For each role, its graph and all that it runs, feeds and fetches there."""
-Finalize = Callable[[Iterable[bytes]], tuple[bytes, Tensors]]
-"""Takes V1's partials or V2's aggregate, and returns the savepoint and the metrics."""
+"""For each role, its graph and the nodes that it runs, feeds or fetches."""
+Finalize = Callable[[bytes], bytes]
+"""Takes V1's partial or V2's aggregate, and returns the new savepoint."""
 
 
 class Plan(abc.ABC):
-    """A plan with one server phase, as a `ServerStep`. It keeps its analysis and graphs warm."""
+    """A plan with one server phase, as a `ServerStep`. It caches its analysis and sessions."""
 
     phase: ClassVar[str]
     fast_reason: ClassVar[str]
@@ -59,8 +59,8 @@ class Plan(abc.ABC):
         with _graph_failures():
             return self._prepare(bytes(savepoint), seed)
 
-    def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
-        """Runs the server graph, and refuses a step that went wrong without raising."""
+    def apply(self, state: StartingState, aggregate: Aggregate, seed: Seed) -> StepResult:
+        """Runs the server graph. Raises RoundError too if it skips the update or diverges."""
         with _graph_failures():
             savepoint, metrics = self._apply(state, aggregate, seed)
         for name, value in metrics.items():
@@ -169,7 +169,9 @@ class Plan(abc.ABC):
     def _prepare(self, savepoint: bytes, seed: Seed) -> State: ...
 
     @abc.abstractmethod
-    def _apply(self, state: State, aggregate: Aggregate, seed: Seed) -> tuple[bytes, Tensors]: ...
+    def _apply(
+        self, state: StartingState, aggregate: Aggregate, seed: Seed
+    ) -> tuple[bytes, Tensors]: ...
 
     @abc.abstractmethod
     def _find_roles(self) -> Roles: ...
@@ -186,7 +188,11 @@ class Plan(abc.ABC):
         return []
 
     def _graph_totals(self) -> tuple[dict[str, TensorSpec], dict[str, str]]:
-        """Returns the totals that a graph makes: each with its one tensor, or its variable."""
+        """Returns the totals that only the graph can add up, in two mappings.
+
+        The first has those that come from one tensor of an update, each with that tensor.
+        The second has the others, each with the variable that holds it.
+        """
         return {}, {}
 
     @abc.abstractmethod
@@ -204,7 +210,7 @@ def read_state(savepoint: Buffer) -> Tensors:
 
 @contextlib.contextmanager
 def refusals(name: str) -> Iterator[None]:
-    """Makes a whole message of the bare causes that analysing a plan raises. Do not nest it."""
+    """Adds the plan's name and a remedy to the errors of analysing it. Do not nest it."""
     try:
         yield
     except (PlanError, DataError, DecodeError) as error:

@@ -7,7 +7,7 @@ tensors that the next round's parameters come from.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors, TensorSpec
@@ -18,7 +18,7 @@ from fedbeam.engine.graphs.noise import Noise
 from fedbeam.engine.plans.base import refusals
 from fedbeam.engine.plans.v2 import V2Plan
 from fedbeam.engine.queries.query import PRIVATE_GROUP_BY, Query, read_query
-from fedbeam.engine.server_step import State, StepResult
+from fedbeam.engine.server_step import StartingState, State, StepResult
 from fedbeam.errors import PlanError
 from fedbeam.formats import columns, fcv1
 from fedbeam.formats.update import open_upload, read_tensors
@@ -76,7 +76,7 @@ class QueryPlan(V2Plan):
         if self.has_result_graph:
             super().warm_up()
 
-    def apply(self, state: State, aggregate: Aggregate, seed: Seed) -> StepResult:
+    def apply(self, state: StartingState, aggregate: Aggregate, seed: Seed) -> StepResult:
         if self.has_result_graph:
             step = super().apply(state, aggregate, seed)
             if self.has_prepare_graph:
@@ -101,8 +101,8 @@ class QueryPlan(V2Plan):
         self.query(prepared.intermediate or b"")  # Wrong parameters stop a run before it starts.
         return dataclasses.replace(prepared, savepoint=savepoint)
 
-    def _aggregate_file(self, aggregate: Aggregate) -> Iterator[bytes]:
-        yield checkpoints.encode({n: columns.to_array(c) for n, c in aggregate.totals.items()})
+    def _encode(self, aggregate: Aggregate) -> bytes:
+        return checkpoints.encode({n: columns.to_array(c) for n, c in aggregate.totals.items()})
 
     def _analyse(self) -> Aggregation:
         return Aggregation(read_query(self._phase.aggregations).inputs, ())

@@ -64,7 +64,7 @@ class Session:
         if self._over:
             raise UsageError("This session's round is over. Start a new Session for the next.")
         finalize, self._over = self._round[1], True
-        return finalize([aggregate])[0]
+        return finalize(aggregate)
 
     @functools.cached_property
     def _round(self) -> tuple[State, Finalize]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from fedbeam.engine.graphs.noise import find_noise
 from fedbeam.engine.graphs.select import SERVE_SLICES
 from fedbeam.engine.graphs.tracing import Constant, Given, Held, Influence, Sum, Symbol, Trace
 from fedbeam.engine.plans.base import Finalize, Plan, Role, Roles
-from fedbeam.engine.server_step import State
+from fedbeam.engine.server_step import StartingState, State
 from fedbeam.errors import PlanError, SumOverflowError
 from fedbeam.formats.update import Update
 from fedbeam.privacy.seeds import Seed
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
 
 # Only whether it is empty matters to a graph. A fixed one keeps replays exact.
 _SESSION_TOKEN = "fedbeam"
-_TOKEN_FEED, _STATE_FILE, _TOTALS_FILE, _OUTPUT_FILE, _UNUSED_FILE = (
-    f"fedbeam_{name}" for name in ("token", "state", "totals", "output", "unused")
-)
+# The placeholders of a flattened graph.
+_FLAT_FEEDS = [f"fedbeam_{name}" for name in ("token", "state", "totals", "output", "unused")]
+_TOKEN_FEED, _STATE_FILE, _TOTALS_FILE, _OUTPUT_FILE, _UNUSED_FILE = _FLAT_FEEDS
 
 
 class V1Plan(Plan):
@@ -53,26 +53,27 @@ class V1Plan(Plan):
             dataclasses.replace(state, intermediate=checkpoints.encode(drawn)) if drawn else state
         )
 
-    def _apply(self, state: State, aggregate: Aggregate, seed: Seed) -> tuple[bytes, Tensors]:
-        analysis = self.analysis
+    def _apply(
+        self, state: StartingState, aggregate: Aggregate, seed: Seed
+    ) -> tuple[bytes, Tensors]:
+        files: dict[str, Buffer] = {}
+        if self.analysis.merge_is_plain_sum:  # Then our totals can stand for all the partials.
+            files[_TOTALS_FILE] = checkpoints.encode(aggregate.totals)
+        aggregate.totals.clear()
+        files[_STATE_FILE] = state.savepoint
         if flat := self._flat_server:
-            files = {
-                _STATE_FILE: state.savepoint,
-                _TOTALS_FILE: checkpoints.encode(aggregate.totals),
-            }
-            aggregate.totals.clear()
             savepoint, values = flat.run(seed, files)
             return savepoint or b"", {name: values[each] for name, each in self.metrics.items()}
-        partials: Iterable[bytes] = map(self._keep_modular_sums_in_range, aggregate.partials)
-        if analysis.merges_from_zero:  # Then the graph's merge would give the totals that we have.
-            partials = map(checkpoints.encode, [aggregate.totals])
-        size = max(self.aggregation.update_bytes, len(state.savepoint))
+        size = max(self.aggregation.update_bytes, len(files[_STATE_FILE]))
         with self.runner("server").session(seed, size) as session:
             server = _Session(self, "server", session)
-            server.start(bytes(state.savepoint))
-            if state.intermediate:  # In place of what `start` has just drawn anew.
-                session.write(checkpoints.decode(state.intermediate))
-            return server.finalize(partials, analysis.merge_variables)
+            server.start(files.pop(_STATE_FILE))
+            if drawn := state.intermediate:  # These replace the values that `start` has drawn.
+                session.write(checkpoints.decode(drawn))
+            partials: Iterable[Buffer] = map(self._keep_modular_sums_in_range, aggregate.partials)
+            if _TOTALS_FILE in files:
+                partials = [files[_TOTALS_FILE]]
+            return server.finalize(partials, self.analysis.merge_variables)
 
     def warm_up(self) -> None:
         if not self._flat_server:
@@ -80,7 +81,7 @@ class V1Plan(Plan):
 
     @functools.cached_property
     def _drawn(self) -> list[str]:
-        """The variables in which the making of the client init leaves random draws for later."""
+        """The variables that are drawn at random for the client init, and read again later."""
         if not (self.noise.secret or self.noise.unseedable):
             return []
         graph, ops = self.roles["server"][0], self.ops
@@ -102,7 +103,7 @@ class V1Plan(Plan):
 
     @functools.cached_property
     def _flat_server(self) -> "_OneCall | None":
-        if not self.analysis.merges_from_zero:
+        if not self.analysis.merge_is_plain_sum:
             return None
         ops, metrics = self.ops, list(self.metrics.values())
         before, _, after = _calls(_save_ops, ops.write_client_init, _UNUSED_FILE)
@@ -114,19 +115,19 @@ class V1Plan(Plan):
         )
 
     def _one_call(self, calls: list[Call]) -> "_OneCall | None":
-        """Returns the start of a round and then these calls as one, if the graph allows that."""
+        """Joins restoring the savepoint and these calls into one call, if the graph allows it."""
         graph = self.roles["server"][0]
         if self._drawn or SERVE_SLICES in graph.ops:
             return None
         start = _calls(_restore_ops, self.message.server_savepoint, _STATE_FILE)
-        flat = flatten(graph, [*start, Call([self.ops.phase_init_op]), *calls])
+        flat = flatten(graph, [*start, Call([self.ops.phase_init_op]), *calls], _FLAT_FEEDS)
         return _OneCall(flat, self.onednn) if flat else None
 
     @contextlib.contextmanager
     def in_memory(self, savepoint: bytes, seed: Seed) -> Iterator[tuple[State, Finalize]]:
         with self.runner("server").session(seed) as session:
             server = _Session(self, "server", session)
-            yield server.prepare(savepoint), server.finalize
+            yield server.prepare(savepoint), lambda partial: server.finalize([partial])[0]
 
     @contextlib.contextmanager
     def shard_session(self, seed: Seed) -> Iterator["ShardSession"]:
@@ -187,7 +188,7 @@ class V1Plan(Plan):
         server += [ops.apply_aggregrated_updates_op, *self.metrics.values(), *_save_ops(savepoint)]
         return {"prepare": (graph, prepare), "shard": (graph, shard), "server": (graph, server)}
 
-    def _keep_modular_sums_in_range(self, partial: Any) -> bytes:
+    def _keep_modular_sums_in_range(self, partial: Buffer) -> Buffer:
         """Returns the partial with one modulus taken off each total that the merge could overflow.
 
         The graph adds before it reduces, which overflows if the modulus is over half the range.
@@ -199,7 +200,7 @@ class V1Plan(Plan):
             if 2 * (each.secure.modulus - 1) > np.iinfo(each.total.dtype).max >= each.secure.modulus
         }
         if not moduli:
-            return bytes(partial)
+            return partial
         tensors = checkpoints.decode(partial)
         for total, modulus in moduli.items():
             tensors[total.name] = (tensors[total.name] - (modulus - 1) - 1).astype(total.dtype)
@@ -207,27 +208,27 @@ class V1Plan(Plan):
 
 
 class _OneCall:
-    """Runs a half of the server's work in a graph that `flatten` made."""
+    """Runs `prepare` or `apply` as the one call that `flatten` made of it."""
 
     def __init__(self, flat: FlatGraph, onednn: bool) -> None:
         from fedbeam.engine.graphs.runtime import GraphRunner
 
         self._flat = flat
-        roots = [flat.target, *flat.feeds, *flat.fetches.values()]
+        roots = [flat.target, *_FLAT_FEEDS, *flat.fetches.values()]
         self._runner = GraphRunner(flat.graph, roots, onednn)
 
     def run(self, seed: Seed, files: dict[str, Buffer]) -> tuple[bytes | None, Tensors]:
-        """Returns the file that is written, and the fetches. It empties `files` as it goes."""
+        """Returns the file that is written, and the fetches. It empties `files`."""
         flat, tensors = self._flat, list(dict.fromkeys(self._flat.fetches.values()))
-        with self._runner.session(seed, max(map(len, files.values()))) as session:
-            feeds = {
-                name: _SESSION_TOKEN
-                if name == _TOKEN_FEED
-                else session.files.path(name, bytes(files.pop(name)) if name in files else None)
-                for name in flat.feeds
-            }
-            values = dict(zip(tensors, session.run([flat.target], feeds, tensors), strict=True))
-            written = session.files.take(_OUTPUT_FILE)
+        (written, _), fetched = self._runner.run_once(
+            seed,
+            [flat.target],
+            files,
+            [_OUTPUT_FILE, _UNUSED_FILE],
+            {_TOKEN_FEED: _SESSION_TOKEN},
+            tensors,
+        )
+        values = dict(zip(tensors, fetched, strict=True))
         return written, {name: values[tensor] for name, tensor in flat.fetches.items()}
 
 
@@ -237,7 +238,7 @@ class _Session:
     def __init__(self, plan: V1Plan, role: Role, session: "GraphSession") -> None:
         self._plan, self._role, self._session = plan, role, session
 
-    def start(self, savepoint: bytes) -> bytes | None:
+    def start(self, savepoint: Buffer) -> bytes | None:
         """Restores the savepoint, and returns the client init."""
         self.restore(self._plan.message.server_savepoint, savepoint)
         self._session.run([self._plan.ops.phase_init_op])
@@ -249,7 +250,7 @@ class _Session:
         return State(savepoint, client_init, self._session.build_slices() if has_token else {})
 
     def finalize(
-        self, partials: Iterable[bytes], watched: Sequence[str] = ()
+        self, partials: Iterable[Buffer], watched: Sequence[str] = ()
     ) -> tuple[bytes, Tensors]:
         """Merges and applies the partials. Raises if that makes a watched variable overflow."""
         ops, metrics, start = self._plan.ops, self._plan.metrics, self.read(watched)
@@ -267,7 +268,7 @@ class _Session:
         fetches = list(map(self._plan.runner(self._role).variable_tensor, variables))
         return dict(zip(variables, self._session.run([], fetches=fetches), strict=True))
 
-    def restore(self, op: pb.CheckpointOp, content: bytes) -> None:
+    def restore(self, op: pb.CheckpointOp, content: Buffer) -> None:
         path = self._session.files.path("restored", content)
         self._run_each(_restore_ops(op), {op.saver_def.filename_tensor_name: path})
 
@@ -370,9 +371,10 @@ class _Analysis:
         self.shard_variables = floats(other_variables(added))
         self.merge_variables = floats(other_variables(merged))
         starts = [started.variables.get(merged_into.get(each.total.name, "")) for each in sums]
-        self.merges_from_zero = not (
+        self.merge_is_plain_sum = not (
             reason or channels or merged.other_ops or other_variables(merged)
         ) and all(isinstance(start, Constant) and not start.value.any() for start in starts)
+        """Whether the graph's merge only adds the partials up, starting from zero."""
 
 
 def _addend(variable: str, symbol: Symbol) -> str:

@@ -1,20 +1,20 @@
 """The V2 server phase: one graph prepares a round, we aggregate, and another takes the result."""
 
 import contextlib
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from fedbeam import checkpoints
 from fedbeam.checkpoints import Tensors
+from fedbeam.compression import Buffer
 from fedbeam.engine import intrinsics
 from fedbeam.engine.aggregation import Aggregation
 from fedbeam.engine.aggregators import Aggregate
 from fedbeam.engine.graphs.graph import Graph
 from fedbeam.engine.graphs.tracing import Influence
 from fedbeam.engine.plans.base import Finalize, Plan, Roles
-from fedbeam.engine.server_step import State
+from fedbeam.engine.server_step import StartingState, State
 from fedbeam.errors import RoundError
 from fedbeam.privacy.seeds import Seed
 from fedbeam.protos import plan_pb2 as pb
@@ -31,52 +31,55 @@ class V2Plan(Plan):
         if not self.roles["prepare"][0].nodes:
             return State(savepoint)
         router = self._phase.prepare_router
-        with self.runner("prepare").session(seed, len(savepoint)) as session:
-            path = session.files.path
-            paths = {
-                router.prepare_server_state_input_filepath_tensor_name: path("in", savepoint),
-                router.prepare_output_filepath_tensor_name: path("client"),
-                router.prepare_intermediate_state_output_filepath_tensor_name: path("state"),
-            }
-            session.run(self._phase.tensorflow_spec_prepare.target_node_names, paths)
-            take = session.files.take
-            return State(savepoint, take("client"), intermediate=take("state"))
-
-    def _apply(self, state: State, aggregate: Aggregate, seed: Seed) -> tuple[bytes, Tensors]:
-        return self._finalize(
-            state, seed, self._aggregate_file(aggregate), self.aggregation.update_bytes
+        (client_init, intermediate), _ = self.runner("prepare").run_once(
+            seed,
+            self._phase.tensorflow_spec_prepare.target_node_names,
+            inputs={router.prepare_server_state_input_filepath_tensor_name: savepoint},
+            outputs=[
+                router.prepare_output_filepath_tensor_name,
+                router.prepare_intermediate_state_output_filepath_tensor_name,
+            ],
         )
+        return State(savepoint, client_init, intermediate=intermediate)
+
+    def _apply(
+        self, state: StartingState, aggregate: Aggregate, seed: Seed
+    ) -> tuple[bytes, Tensors]:
+        return self._finalize(state, lambda: self._encode(aggregate), seed)
 
     @contextlib.contextmanager
     def in_memory(self, savepoint: bytes, seed: Seed) -> Iterator[tuple[State, Finalize]]:
         state = self.prepare(savepoint, seed.derive("prepare"))
-        yield state, functools.partial(self._finalize, state, seed.derive("server"))
+        yield state, lambda file: self._finalize(state, lambda: file, seed.derive("server"))[0]
 
     def _finalize(
-        self, state: State, seed: Seed, files: Iterable[bytes], size: int = 0
+        self, state: StartingState, make_aggregate: Callable[[], bytes], seed: Seed
     ) -> tuple[bytes, Tensors]:
+        """Runs the result graph. The aggregate's file is made here, so that no caller holds it."""
         if not self.roles["server"][0].nodes:
-            return b"".join(files), {}
+            return make_aggregate(), {}
         router, metrics = self._phase.result_router, self.metrics
-        size = max(size, len(state.savepoint), len(state.intermediate or b""))
-        with self.runner("server").session(seed, size) as session:
-            path = session.files.path
-            aggregate, kept = path("in", b"".join(files)), path("state", state.intermediate)
-            paths = {
-                router.result_intermediate_state_input_filepath_tensor_name: kept,
-                router.result_aggregate_result_input_filepath_tensor_name: aggregate,
-                router.result_server_state_output_filepath_tensor_name: path("out"),
-            }
-            # In one call: a second would draw other noise.
-            targets = self._phase.tensorflow_spec_result.target_node_names
-            values = session.run(targets, paths, list(metrics.values()))
-            return session.files.take("out") or b"", dict(zip(metrics, values, strict=True))
+        inputs: dict[str, Buffer] = {
+            router.result_aggregate_result_input_filepath_tensor_name: make_aggregate(),
+            router.result_intermediate_state_input_filepath_tensor_name: state.intermediate or b"",
+        }
+        # The metrics are fetched in the same call, since a second would draw other noise.
+        (savepoint,), values = self.runner("server").run_once(
+            seed,
+            self._phase.tensorflow_spec_result.target_node_names,
+            inputs,
+            outputs=[router.result_server_state_output_filepath_tensor_name],
+            fetches=list(metrics.values()),
+        )
+        return savepoint or b"", dict(zip(metrics, values, strict=True))
 
-    def _aggregate_file(self, aggregate: Aggregate) -> Iterator[bytes]:
-        """Yields the one file, so that no caller holds on to it while the graph runs."""
-        configs = self._phase.aggregations
-        yield checkpoints.encode({c.output_tensors[0].name: _output(c, aggregate) for c in configs})
+    def _encode(self, aggregate: Aggregate) -> bytes:
+        """Returns the file that the result graph reads, and empties the totals."""
+        outputs = {
+            c.output_tensors[0].name: _output(c, aggregate) for c in self._phase.aggregations
+        }
         aggregate.totals.clear()
+        return checkpoints.encode(outputs)
 
     @property
     def metrics(self) -> dict[str, str]:
@@ -122,4 +125,4 @@ def _output(config: pb.ServerAggregationConfig, aggregate: Aggregate) -> np.ndar
     elif config.intrinsic_uri != intrinsics.MEAN:
         return total
     # In double precision, since float16 cannot hold every count.
-    return np.divide(total, divisor, dtype=float).astype(total.dtype)
+    return np.divide(total, divisor, out=np.empty_like(total), dtype=float)
