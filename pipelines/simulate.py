@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from fedbeam.clients.functions import Train
+from fedbeam.clients.participants import Participants
 from fedbeam.clients.population import Client, Population, find_population, name_population
 from fedbeam.clients.simulation import (
     Failure,
@@ -25,13 +26,14 @@ from fedbeam.pipelines.runners.options import BeamOptions
 from fedbeam.pipelines.runners.progress import Progress, reporting
 from fedbeam.reporting.tensorboard import follow
 from fedbeam.runs import changes, commits, paths, records
+from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, list_uploads
 from fedbeam.steps.check import Source
 from fedbeam.steps.round import open_config
 from fedbeam.steps.spending import require_budget
-from fedbeam.storage import Folder, Location, StorageOptions
+from fedbeam.storage import Location, StorageOptions
 from fedbeam.transforms.simulate import SimulateClients
 
 _LOG = logging.getLogger(__name__)
@@ -44,6 +46,17 @@ class _Goal:
 
     request: str
     last_round: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _ClientSource:
+    """The clients of a plan or of a model. Nothing after this asks which they are."""
+
+    population: Population
+    name: str
+    """It tells the call that resumes a simulation from one that starts another."""
+    start: Callable[[int], contextlib.AbstractContextManager[Simulator]]
+    """Takes the number of clients that may train at once on this machine."""
 
 
 def simulate(
@@ -72,7 +85,8 @@ def simulate(
     Args:
         run: The run's folder.
         data: For a plan, a folder with each client's examples in `<client>.tfrecord`.
-        clients: How many clients to sample for each round; by default all.
+        clients: How many clients to sample for each round; by default all. Those who have used up
+            the run's `max_participations` are never sampled.
         rounds: How many more rounds to run.
         options: Beam's options, for the clients and the rounds.
         train: For a model, the function that each client runs. It takes the weights and a config,
@@ -101,46 +115,29 @@ def simulate(
     launcher.require_runnable(opened.folder)
     if (data is None) == (train is None) or (data is not None and population is not None):
         raise UsageError("Give --train and --population for a model, or --data for a plan.")
-    if train is not None and not callable(train):
-        raise UsageError(
-            f"--train names a {type(train).__name__}. Give a function of the weights and a config, "
-            "such as the `fit` of a Flower client."
-        )
-    if train is not None and population is None and clients is None:
-        raise UsageError("Say how many clients there are, with --population or --clients.")
     if opened.config().is_masked:
         raise UsageError(
             f"{opened} takes its secure sums only through secure aggregation, which simulated "
             "clients do not speak. Simulate in a run that `init` started with --clear-secure-sums."
         )
-    if data is not None:
-        folder = opened.open_beside(data)
-        launcher.require_runnable(folder)
-        everyone, source = _read_population(opened, folder, on_setback), str(folder)
+    if data is None:
+        source = _from_function(opened, train, clients if population is None else population, seed)
     else:
-        everyone = name_population((clients or 0) if population is None else population)
-        source = records.sha256(records.dump([client.name for client in everyone.clients]))
-    clients = len(everyone.clients) if clients is None else clients
-    _check_counts(opened, everyone, clients, rounds)
+        source = _from_files(opened, data, launcher, on_setback)
+    count = len(source.population.clients) if clients is None else clients
+    _check_counts(opened, source.population, count, rounds)
     on_round, on_evaluation = follow(opened, tensorboard, on_setback, on_round, on_evaluation)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
     loop = EvaluationLoop(opened, *evaluation, options, storage_options, on_evaluation, on_setback)
 
     results = []
-    with contextlib.ExitStack() as stack:
-        simulator: Simulator
-        if train is None:
-            simulator = PlanSimulator(folder)
-        else:
-            opened.client_config()  # A plan's run has none, and says so.
-            workers = start_workers(train, min(launcher.local_threads, clients))
-            simulator = FunctionSimulator(stack.enter_context(workers), seed)
-        for number in _rounds_to_run(opened, rounds, f"{rounds} {clients} {seed} {source}"):
-            sample = everyone.sample(clients, seed, number)
-            uploads = [client.name + simulator.suffix for client in sample]
+    with source.start(min(launcher.local_threads, count)) as simulator:
+        for number in _rounds_to_run(opened, rounds, f"{rounds} {count} {seed} {source.name}"):
             while True:  # Until no change has replaced what the clients trained on.
                 config = open_config(opened, number)
                 require_budget(opened, number)
+                sample = _eligible(opened, number, config, source).sample(count, seed, number)
+                uploads = [client.name + simulator.suffix for client in sample]
                 failures = _run_clients(opened, number, simulator, sample, launcher, progress)
                 for line in _describe(number, failures):
                     on_setback(line)
@@ -159,14 +156,58 @@ def simulate(
     return results
 
 
-def _read_population(run: Run, data: Folder, on_setback: Callable[[str], None]) -> Population:
-    population = find_population(data, load_trainer(run).collections)
+def _from_function(
+    run: Run, train: Train | None, names: int | Iterable[str] | None, seed: int
+) -> _ClientSource:
+    if not callable(train):
+        raise UsageError(
+            f"--train names a {type(train).__name__}. Give a function of the weights and a config, "
+            "such as the `fit` of a Flower client."
+        )
+    if names is None:
+        raise UsageError("Say how many clients there are, with --population or --clients.")
+    run.client_config()  # A plan's run has none, and says so.
+
+    @contextlib.contextmanager
+    def start(processes: int) -> Iterator[Simulator]:
+        with start_workers(train, processes) as function:
+            yield FunctionSimulator(function, seed)
+
+    population = name_population(names)
+    name = records.sha256(records.dump([client.name for client in population.clients]))
+    return _ClientSource(population, name, start)
+
+
+def _from_files(
+    run: Run, data: Location, launcher: Launcher, on_setback: Callable[[str], None]
+) -> _ClientSource:
+    folder = run.open_beside(data)
+    launcher.require_runnable(folder)
+    population = find_population(folder, load_trainer(run).collections)
     if ignored := population.ignored:
         on_setback(
-            f"Ignoring {len(ignored):,} of the files in {data}, such as {ignored[0]}: "
+            f"Ignoring {len(ignored):,} of the files in {folder}, such as {ignored[0]}: "
             "a client's file is named <client>.tfrecord."
         )
-    return population
+    simulator = PlanSimulator(folder)
+    return _ClientSource(population, str(folder), lambda _: contextlib.nullcontext(simulator))
+
+
+def _eligible(run: Run, round: int, config: RoundConfig, source: _ClientSource) -> Population:
+    """Returns the clients that `--max-participations` lets into a round."""
+    everyone, settings = source.population, config.settings
+    if not settings.max_participations or run.is_committed(round):
+        return everyone
+    left = everyone.only(
+        Participants(run, round, config).allows([c.name for c in everyone.clients])
+    )
+    if len(left.clients) < settings.min_clients:
+        raise RoundError(
+            f"Round {round} needs {settings.min_clients} clients, but only {len(left.clients)} of "
+            f"the {len(everyone.clients):,} have not used up the run's --max-participations, "
+            f"{settings.max_participations}. Add clients, or raise that with `fedbeam configure`."
+        )
+    return left
 
 
 def _check_counts(run: Run, population: Population, clients: int, rounds: int) -> None:
@@ -218,15 +259,15 @@ def _run_clients(
     if not waiting or run.is_committed(number):
         return []
     notes = paths.scratch(number, records.new_id())
-    job = SimulateClients(
-        SimulatedRound(run, number, run.inputs(number).files, simulator, notes), waiting
-    )
+    round = SimulatedRound(run, number, run.inputs(number).files, simulator, notes)
+    workers = min(cores(), len(waiting))
+    threads = launcher.threads_in_one_worker(workers)
     try:
         with reporting(progress, lambda: len(list_uploads(uploads)) - len(done), len(waiting)):
             launcher.run(
-                job,
+                SimulateClients(round, waiting, threads),
                 name=f"clients-{number}",
-                workers=min(cores(), len(waiting)),
+                workers=1 if threads else workers,
                 folders=[run.folder, *simulator.folders],
             )
         found = (f"{notes}/{name}" for name in list_uploads(run.folder / notes))
@@ -242,7 +283,7 @@ def _finish_round(
     try:
         return run_round(run.folder, number, options=options)
     except (NotReadyError, RoundError) as error:
-        # Or else they would stand in for what the mended function or data gives.
+        # Otherwise the next call would use them, and not the mended function or data.
         run.uploads(number).delete("", uploads)
         if isinstance(error, RoundError):
             raise

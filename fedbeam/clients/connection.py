@@ -1,13 +1,10 @@
 """A client's HTTP calls."""
 
 import contextlib
-import random
 import ssl
 import textwrap
-import threading
-import time
 import urllib.parse
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
 import requests
@@ -17,7 +14,8 @@ from isal import igzip
 
 from fedbeam.clients import protocol
 from fedbeam.clients.addresses import File, is_loopback
-from fedbeam.clients.keys import own_key
+from fedbeam.clients.keys import ClientKey
+from fedbeam.clients.patience import Patience
 from fedbeam.compression import Buffer, gunzip
 from fedbeam.errors import (
     DataError,
@@ -28,12 +26,10 @@ from fedbeam.errors import (
     UsageError,
 )
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.storage import Location
 
 Kind = TypeVar("Kind", bound=Message)
 
 _TIMEOUTS = (10, 120)  # To connect, and between bytes.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5
 _LARGEST_DOWNLOAD = 1 << 31
 _PIECE_BYTES = 256 << 10
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -61,22 +57,13 @@ class _Pieces:
 class Connection:
     """Makes a client's calls, and turns each failure into an error that quotes no token.
 
-    It repeats a call that may succeed later, for `patience` seconds or until `stop` is set.
-    Beyond this machine it needs TLS, unless it is `insecure`.
+    It repeats a call that may succeed later. Beyond this machine it needs TLS, unless `insecure`.
     """
 
     def __init__(
-        self,
-        api_key: str | None,
-        cafile: File,
-        patience: float,
-        stop: threading.Event,
-        on_warning: Callable[[str], None],
-        insecure: bool = False,
-        api_key_file: Location | None = None,
+        self, key: ClientKey, cafile: File, patience: Patience, insecure: bool = False
     ) -> None:
-        self._key, self._insecure = own_key(api_key, api_key_file), insecure
-        self._patience, self._stop, self._on_warning = patience, stop, on_warning
+        self._key, self.patience, self._insecure = key.current, patience, insecure
         self.may_have_acted = False
         """Whether the server may have acted on a failed try of the last call."""
         self._verify = _checked_authority(cafile) if cafile else True
@@ -93,14 +80,14 @@ class Connection:
         return parse(self._request("POST", url, headers, body).content, reply)
 
     def notify(self, to: pb.ForwardingInfo, path: str, request: Message, **names: str) -> None:
-        """Makes a call on which nothing depends: once, and whatever comes of it."""
+        """Makes a call on which nothing depends. It tries once, and ignores a failure."""
         url, headers = f"{_url(to, path, names)}?%24alt=proto", self._headers(to, protocol.PROTOBUF)
         with contextlib.suppress(FedbeamError):
             self._try("POST", url, headers, igzip.compress(request.SerializeToString()))
 
     def poll(self, to: pb.ForwardingInfo, operation: str, after: float) -> pb.Operation | None:
         """Returns an operation as it is after that many seconds, or `None` once `stop` is set."""
-        if self._stop.wait(after):
+        if self.patience.stop.wait(after):
             return None
         url = f"{_url(to, '/v1/', {})}{urllib.parse.quote(operation)}?%24alt=proto"
         response = self._request("GET", url, self._headers(to))
@@ -154,19 +141,15 @@ class Connection:
         body: Buffer | None = None,
         answers: Collection[int] = (200,),
     ) -> requests.Response:
-        self.may_have_acted, end, pause = False, None, _FIRST_PAUSE
-        while True:
+        def try_once() -> requests.Response:
             try:
                 return self._try(method, url, headers, body, answers)
             except UnavailableError as error:
                 self.may_have_acted |= error.may_have_acted
-                if end is None:
-                    end = time.monotonic() + self._patience
-                    self._on_warning(f"{error} Trying again for {self._patience:g} s.")
-                left = end - time.monotonic()
-                if left <= 0 or self._stop.wait(min(random.uniform(pause, 2 * pause), left)):
-                    raise
-                pause = min(2 * pause, _LONGEST_PAUSE / 2)
+                raise
+
+        self.may_have_acted = False
+        return self.patience.retry(try_once, UnavailableError)
 
     def _try(
         self,

@@ -6,7 +6,6 @@ import functools
 import importlib
 import logging
 import os
-import random
 import threading
 from collections.abc import Callable, Mapping
 from typing import NoReturn
@@ -15,7 +14,9 @@ from fedbeam.checkpoints import Tensors
 from fedbeam.clients import protocol
 from fedbeam.clients.addresses import File, base_url
 from fedbeam.clients.connection import Connection, check_secure, operation_result
+from fedbeam.clients.keys import ClientKey
 from fedbeam.clients.memory import JoinedRounds
+from fedbeam.clients.patience import Patience
 from fedbeam.clients.population import all_shards
 from fedbeam.clients.secure import LeftCohort, SecureSubmission
 from fedbeam.clients.training import EVERY_COLLECTION, PlanTrainer
@@ -84,17 +85,15 @@ def run_device(
     server, stop = base_url(server, "--server"), stop or threading.Event()
     check_secure(server)
     protocol.check_name("population", population)
-    count, api_key_file = 0, with_options(api_key_file, storage_options)
+    key = ClientKey(api_key, with_options(api_key_file, storage_options))
+    count, waiting = 0, Patience(patience, stop, on_warning)
+    identity = [population, _identify(data)]
     with (
-        contextlib.closing(
-            Connection(api_key, cafile, patience, stop, on_warning, api_key_file=api_key_file)
-        ) as connection,
-        contextlib.closing(
-            JoinedRounds(state, [population, _identify(data)], on_warning)
-        ) as joined,
+        contextlib.closing(Connection(key, cafile, waiting)) as connection,
+        contextlib.closing(JoinedRounds(state, identity, on_warning)) as joined,
     ):
         local = _LocalTraining(data, clear_secure_sums, storage_options)
-        while not stop.is_set():
+        while not stop.is_set() and (rounds is None or count < rounds):
             try:
                 session = DeviceSession.check_in(connection, server, population)
                 window = session.check_in_response.retry_window_if_rejected
@@ -112,9 +111,9 @@ def run_device(
                 raise ServerError(
                     f"{error} Check --server and that the server runs, or raise --patience."
                 ) from None
-            if rounds is not None and count >= rounds:
-                break
-            stop.wait(_pause(window))
+            if count != rounds:
+                delays = map(protocol.seconds, (window.delay_min, window.delay_max))
+                waiting.pause(*(max(delay, _SHORTEST_PAUSE) for delay in delays))
     return count
 
 
@@ -125,7 +124,7 @@ def _identify(data: Location | Mapping[str, Location]) -> list[str]:
 
 
 class _LocalTraining:
-    """Trains on a device's files. It reads them at once, so that a mistake shows early."""
+    """Trains on a device's files. It reads them when it is made, so that a mistake shows early."""
 
     def __init__(
         self,
@@ -164,14 +163,16 @@ class _LocalTraining:
                 f"The plan of {task.task_name} promises secure sums, but the server asks for their "
                 "inputs in the clear. Nothing was sent. To allow that, pass --clear-secure-sums."
             )
-        arguments = (self._examples, client_init.data or None, fetch_slice, self._lacks)
         try:
-            return trainer.train_apart(*arguments) if is_masked else ({}, trainer.train(*arguments))
+            update = trainer.train(self._examples, client_init.data, fetch_slice, self._lacks)
         except GraphError as error:
             raise GraphError(
                 f"The task {task.task_name} cannot use this device's examples: {error}. "
                 "Give examples with the features that the plan reads."
             ) from None
+        if is_masked:
+            return update.secure, trainer.encode_plain(update)
+        return {}, trainer.encode(update)
 
     def _lacks(self, uri: str) -> NoReturn:
         raise UsageError(
@@ -319,8 +320,3 @@ def _read_examples(file: Location, options: StorageOptions) -> list[bytes]:
         raise DataError(
             f"Cannot read examples from {file}: {error}. Give a whole TFRecord file of tf.Examples."
         ) from None
-
-
-def _pause(window: pb.RetryWindow) -> float:
-    drawn = random.uniform(protocol.seconds(window.delay_min), protocol.seconds(window.delay_max))
-    return min(max(drawn, _SHORTEST_PAUSE), threading.TIMEOUT_MAX)

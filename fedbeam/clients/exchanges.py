@@ -3,17 +3,17 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import random
 import threading
-import time
 import urllib.parse
 from collections.abc import Callable, Collection
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import requests
 
 from fedbeam.clients import protocol
 from fedbeam.clients.connection import Connection
+from fedbeam.clients.participants import Participants
+from fedbeam.clients.patience import Patience, Result
 from fedbeam.compression import NO_LIMIT, Buffer
 from fedbeam.engine.models.model import Model, SentModel
 from fedbeam.engine.models.validation import ModelValidator
@@ -30,16 +30,14 @@ from fedbeam.errors import (
     UsageError,
 )
 from fedbeam.formats import safetensors
-from fedbeam.runs import participations, paths, records
+from fedbeam.runs import paths, records
 from fedbeam.runs.records import ClientConfig
 from fedbeam.runs.run import Run
+from fedbeam.steps.spending import require_budget
 from fedbeam.storage import Folder
 
-Result = TypeVar("Result")
-
-_SUFFIX = ".safetensors"
 _CONFIG = paths.MODEL_FILES[paths.CLIENT_PLAN]
-_LOCAL_PAUSE, _REMOTE_PAUSE, _LONGEST_PAUSE = 0.05, 0.5, 5.0
+_LOCAL_PAUSE, _REMOTE_PAUSE = 0.05, 0.5
 _STOP_POLL_SECONDS = 0.2
 _KEY_TRIES = 10
 _REMEDIES = {
@@ -47,7 +45,6 @@ _REMEDIES = {
     403: "Check --name and --api-key-file.",
     404: "Check that it serves a model run: a plan's devices take --population and --data.",
 }
-_jitter = random.SystemRandom()  # The module's own generator would move a seeded stream on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +59,7 @@ class Offer:
 
 
 class Exchange(Protocol):
-    """One client's way to a run."""
+    """How one client gets each round's model and sends its upload."""
 
     def next_offer(self, after: int, id: str) -> Offer | None:
         """Returns the offer of a later round or of another id, or else `None` after a while."""
@@ -85,15 +82,16 @@ class Exchange(Protocol):
 class ServerExchange:
     """The calls to `fedbeam serve`. Any server that has the two main calls will do."""
 
-    def __init__(self, url: str, name: str, connection: Connection, stop: threading.Event) -> None:
-        self._url, self._name, self._connection, self._stop = url, name, connection, stop
+    def __init__(self, url: str, name: str, connection: Connection) -> None:
+        self._url, self._name, self._connection = url, name, connection
+        self._stop = connection.patience.stop
         self._was_admitted = False
 
     def next_offer(self, after: int, id: str) -> Offer | None:
         path = f"{protocol.MODEL}?after={after}" + (f"&id={urllib.parse.quote(id)}" if id else "")
         reply = _unless_stopped(lambda: self._send("GET", path, (200, 204)), self._stop)
         if reply is None or reply.status_code == 204:
-            self._stop.wait(_jitter.uniform(0, 1))  # A crowded server answers at once.
+            self._connection.patience.pause(0, 1)  # A crowded server answers at once.
             return None
         number = reply.headers.get(protocol.ROUND_HEADER, "")
         if not (number.isdecimal() and safetensors.is_safetensors(reply.content)):
@@ -142,7 +140,7 @@ class ServerExchange:
             try:
                 reply = self._connection.send(method, self._url + path, answers, headers, body)
             except RefusedError as error:
-                # The two ends of a new key take it up a moment apart.
+                # The server may see a new key a moment later than we do.
                 if error.status == 401 and (tries := tries - 1) > 0 and not self._stop.wait(1):
                     continue
                 remedy = _REMEDIES.get(error.status, "Check the URL.")
@@ -154,19 +152,12 @@ class ServerExchange:
 class FolderExchange:
     """A run's folder or bucket. It needs only clients/ and uploads/, and reads the rest if it may.
 
-    It asks again after a failure of the storage, for `patience` seconds.
+    It asks again after a failure of the storage.
     """
 
-    def __init__(
-        self,
-        folder: Folder,
-        name: str,
-        patience: float,
-        stop: threading.Event,
-        on_warning: Callable[[str], None],
-    ) -> None:
-        self._folder, self._name, self._file = folder, name, name + _SUFFIX
-        self._patience, self._stop, self._on_warning = patience, stop, on_warning
+    def __init__(self, folder: Folder, name: str, patience: Patience) -> None:
+        self._folder, self._name, self._patience = folder, name, patience
+        self._file = name + protocol.MODEL_SUFFIX
         self._pause = self._shortest = _LOCAL_PAUSE if folder.is_local else _REMOTE_PAUSE
         self._newest = 0
         self._run: Run | None = None
@@ -184,12 +175,15 @@ class FolderExchange:
         if offer := self._patiently(lambda: self._read_offer(after, id)):
             self._pause = self._shortest
             return offer
-        self._stop.wait(self._pause)
+        self._patience.stop.wait(self._pause)
         self._pause = min(1.1 * self._pause, 10 * self._shortest)
         return None
 
     def _read_offer(self, after: int, id: str) -> Offer | None:
         round, config = self._open_round(), self._folder.read(_CONFIG)
+        if self._run:  # No driver will run a round past the budget, so waiting would never end.
+            with contextlib.suppress(StorageError, RunError):
+                require_budget(self._run, round)
         if round <= after and records.sha256(config) == id:
             return None
         try:
@@ -210,7 +204,7 @@ class FolderExchange:
     def has_upload(self, round: int) -> bool:
         try:
             return (self._folder / paths.uploads(round)).exists(self._file)
-        except StorageError:  # It may only create files there. That never replaces one.
+        except StorageError:  # We may lack the right to read. An upload never replaces another.
             return False
 
     def upload(self, offer: Offer, upload: Buffer) -> None:
@@ -228,11 +222,9 @@ class FolderExchange:
         sent, weighted, refusal = safetensors.decode(offer.model), False, None
         with contextlib.suppress(FedbeamError):
             if self._run:
-                settings = self._run.config().settings
-                weighted = bool(settings.model and settings.model.is_weighted)
-                if limit := settings.max_participations:
-                    (count,) = participations.counts_before(self._run, offer.round).of([self._name])
-                    refusal = participations.explain_exhausted(limit) if count >= limit else None
+                config = self._run.config()
+                weighted = bool(config.settings.model and config.settings.model.is_weighted)
+                refusal = Participants(self._run, offer.round, config).refusal(self._name)
         if refusal:
             raise DataError(refusal)
         model = SentModel(Model.of(sent.tensors(), sent.metadata, None), lambda: offer.model)
@@ -242,17 +234,7 @@ class FolderExchange:
         return read_rejection(self._run, round, self._name) if self._run else None
 
     def _patiently(self, ask: Callable[[], Result]) -> Result:
-        end, pause = None, self._shortest
-        while True:
-            try:
-                return ask()
-            except StorageError as error:
-                if end is None:
-                    end = time.monotonic() + self._patience
-                    self._on_warning(f"{error} Trying again for {self._patience:g} s.")
-                if time.monotonic() >= end or self._stop.wait(pause):
-                    raise
-                pause = min(2 * pause, _LONGEST_PAUSE)
+        return self._patience.retry(ask, StorageError)
 
 
 def read_rejection(run: Run, round: int, client: str) -> str | None:

@@ -11,6 +11,8 @@ from fedbeam.clients.addresses import File, base_url
 from fedbeam.clients.connection import Connection, check_secure
 from fedbeam.clients.exchanges import Exchange, FolderExchange, Offer, ServerExchange
 from fedbeam.clients.functions import Train, make_upload
+from fedbeam.clients.keys import ClientKey
+from fedbeam.clients.patience import Patience
 from fedbeam.errors import (
     DataError,
     RoundClosedError,
@@ -71,6 +73,7 @@ def join(
         How many rounds it took part in.
 
     Raises:
+        BudgetError: The client joined a folder or bucket, and the run's privacy budget is spent.
         DataError: What `train` returned cannot be an upload, or the upload was refused.
         ServerError, StorageError: The server or the storage stays away, or refuses this client.
         UsageError: An argument is wrong.
@@ -81,20 +84,18 @@ def join(
         )
     if not (rounds is None or (isinstance(rounds, int) and rounds >= 0)):
         raise UsageError(f"rounds is {rounds!r}. Give a whole number, or None for no end.")
-    api_key_file = with_options(api_key_file, storage_options)
     name, stop = check_client_name(str(name)), stop or threading.Event()
+    waiting = Patience(patience, stop, on_warning)
     exchange: Exchange
     with contextlib.ExitStack() as stack:
         if isinstance(server, str) and server.strip().lower().startswith(("http://", "https://")):
             url = _checked_url(server, insecure)
-            connection = Connection(
-                api_key, cafile, patience, stop, on_warning, insecure, api_key_file
-            )
+            key = ClientKey(api_key, with_options(api_key_file, storage_options))
+            connection = Connection(key, cafile, waiting, insecure)
             stack.callback(connection.close)
-            exchange = ServerExchange(url, name, connection, stop)
+            exchange = ServerExchange(url, name, connection)
         else:
-            folder = run_folder(server, storage_options)
-            exchange = FolderExchange(folder, name, patience, stop, on_warning)
+            exchange = FolderExchange(run_folder(server, storage_options), name, waiting)
         client = _Client(exchange, train, name, on_progress, on_warning)
         try:
             while not stop.is_set() and (rounds is None or client.rounds < rounds):
@@ -126,6 +127,8 @@ def _checked_url(server: str, insecure: bool) -> str:
 
 
 class _Client:
+    """What a client remembers from one round to the next."""
+
     def __init__(
         self,
         exchange: Exchange,
@@ -136,9 +139,11 @@ class _Client:
     ) -> None:
         self._exchange, self._train, self._name = exchange, train, name
         self._on_progress, self._on_warning = on_progress, on_warning
-        self.rounds = self._counted = 0
+        self.rounds = self._last_counted = 0
         self._done = (0, "")
-        self._unjudged: tuple[int, str] | None = None
+        """The number and id of the last offer that needs nothing more from it."""
+        self._sent: tuple[int, str] | None = None
+        """The round and hash of its last upload, until it has asked whether that was rejected."""
         self._is_waiting = False
 
     def step(self, stop: threading.Event) -> None:
@@ -150,9 +155,9 @@ class _Client:
             self._is_waiting = True
             return
         self._is_waiting = False
-        if self._unjudged and (reason := self._exchange.rejection(*self._unjudged)):
-            self._on_warning(f"Round {self._unjudged[0]} left this client's upload out: {reason}.")
-        self._unjudged = None
+        if self._sent and (reason := self._exchange.rejection(*self._sent)):
+            self._on_warning(f"Round {self._sent[0]} left this client's upload out: {reason}.")
+        self._sent = None
         if self._exchange.has_upload(offer.round):
             self._on_progress(f"Round {offer.round}: it already has an upload from {self._name}")
             self._done = (offer.round, offer.id)
@@ -171,9 +176,9 @@ class _Client:
         except RoundClosedError as error:  # Should it take uploads again, it will be offered again.
             self._on_warning(f"Round {offer.round} went on without this upload. {error}")
             return
-        self.rounds += offer.round != self._counted  # A round that started again counts once.
-        self._counted, self._done = offer.round, (offer.round, offer.id)
-        self._unjudged = (offer.round, records.sha256(upload))
+        self.rounds += offer.round != self._last_counted  # A round that started again counts once.
+        self._last_counted, self._done = offer.round, (offer.round, offer.id)
+        self._sent = (offer.round, records.sha256(upload))
         metrics = safetensors.decode(upload).metadata
         shown = [f"{n} {float(metrics[n]):.6g}" for n in metrics if n != "round"][-_METRICS_SHOWN:]
         self._on_progress(

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from fedbeam.clients.protocol import check_api_key
 from fedbeam.errors import StorageError, UsageError
@@ -21,18 +21,20 @@ class ApiKeys:
     A key file has a key on each line, and after it maybe a space and a name.
 
     Raises:
-        UsageError, StorageError: The file cannot be used as it is now.
+        UsageError, StorageError: The key or the file cannot be used.
     """
 
     def __init__(self, key: str | None = None, file: Location | None = None) -> None:
+        if key is not None and file is not None:
+            raise UsageError("api_key and api_key_file are both given. Give one of them.")
         self.file, self.are_required = file, not (key is None and file is None)
-        self._entries: dict[str, tuple[str, str | None]] = (
-            {_digest(key): (key, None)} if key else {}
-        )
+        self._entries: dict[str, tuple[str, str | None]] = {}
+        if key is not None:
+            self._entries[_digest(check_api_key(key))] = (key, None)
         self._names: set[str | None] = set()
         self._applied = self._last_read = None if file is None else read_file(file)
-        for problem in () if self._applied is None else self._apply(self._applied):
-            raise UsageError(problem)
+        if self._applied is not None and (problems := self._apply(self._applied)):
+            raise UsageError(problems[0])
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -50,13 +52,13 @@ class ApiKeys:
 
     def client(self, given: str) -> str | None:
         """Returns the name that a key is tied to, if any. Raises KeyError for a wrong key."""
-        return self._entries[_digest(given)][1]  # By digest, so the time taken gives no hint.
+        return self._entries[_digest(given)][1]  # By hash, so that timing reveals no key.
 
     def refresh(self) -> list[str] | None:
         """Takes up a change to the file, and returns its problems. Returns `None` with no change.
 
         A change counts once two reads agree, so that a file is never caught half written. A bad
-        line is skipped, so that it holds up no withdrawal of another key.
+        line is skipped, so that other keys can still be withdrawn.
         """
         assert self.file is not None
         try:
@@ -105,27 +107,23 @@ def _parse_line(line: str, where: str) -> tuple[str, str | None]:
         ) from None
 
 
-def read_api_key(file: Location) -> str:
-    """Returns the key in a client's key file, which has one line of a server's."""
-    first, *others = ApiKeys(file=file)
-    if others:
-        raise UsageError(f"{file} holds several keys. Give a client a file with only its own.")
-    return first
+class ClientKey:
+    """A client's own key, if it has one. A key file is read for each call, so it may change."""
+
+    def __init__(self, key: str | None = None, file: Location | None = None) -> None:
+        self._file, self._key = file, _only_key(ApiKeys(key, file))
+
+    def current(self) -> str | None:
+        if self._file is not None:
+            with contextlib.suppress(UsageError, StorageError):  # It may be half written.
+                self._key = _only_key(ApiKeys(file=self._file))
+        return self._key
 
 
-def own_key(key: str | None, file: Location | None) -> Callable[[], str | None]:
-    """Returns what gives a client's key. With a file, that follows it, and so needs no restart."""
-    if key is not None and file is not None:
-        raise UsageError("api_key and api_key_file are both given. Give one of them.")
-    key = read_api_key(file) if file is not None else key if key is None else check_api_key(key)
-
-    def current() -> str | None:
-        nonlocal key
-        with contextlib.suppress(UsageError, StorageError):  # It may be half written.
-            key = key if file is None else read_api_key(file)
-        return key
-
-    return current
+def _only_key(keys: ApiKeys) -> str | None:
+    if len(keys) > 1:
+        raise UsageError(f"{keys.file} holds several keys. Give a client a file with only its own.")
+    return next(iter(keys), None)
 
 
 def _digest(key: str) -> str:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import heapq
+import itertools
 import numbers
 import re
 import unicodedata
@@ -35,6 +36,10 @@ class Population:
     clients: list[Client]
     ignored: list[str]
 
+    def only(self, kept: Iterable[bool]) -> "Population":
+        """Returns the population of those clients for which `kept` is true."""
+        return Population(list(itertools.compress(self.clients, kept)), self.ignored)
+
     def sample(self, count: int, seed: int, round: int) -> list[Client]:
         """Returns a round's clients. The draw is by hash, so no library's version changes it."""
 
@@ -54,8 +59,8 @@ def name_population(names: int | Iterable[str]) -> Population:
             f"Give a list of names, or a count of 1 to {_MOST_CLIENTS:,}."
         )
     clients = collections.Counter(check_client_name(str(name)) for name in names)
-    for name in (name for name, count in clients.items() if count > 1):
-        raise UsageError(f"The population has {name!r} twice. Give each client its own name.")
+    if twice := [name for name, count in clients.items() if count > 1]:
+        raise UsageError(f"The population has {twice[0]!r} twice. Give each client its own name.")
     return Population(list(map(Client, clients)), [])
 
 

@@ -28,6 +28,8 @@ OK, CANCELLED, ABORTED, INTERNAL = 0, 1, 10, 13  # Values of google.rpc.Code.
 MODEL = "/v1/model"
 MODEL_CONFIG = "/v1/config"
 MODEL_UPLOAD = "/v1/rounds/{round}/uploads/{client}"
+MODEL_SUFFIX = ".safetensors"
+"""What follows the client's name in the name of its stored upload."""
 ROUND_HEADER = "Fedbeam-Round"
 ROUND_ID_HEADER = "Fedbeam-Round-Id"
 """Names the run and the files that a round sent. An upload that echoes it must match."""

@@ -7,6 +7,7 @@ import weakref
 from typing import ClassVar, Protocol
 
 from fedbeam.clients.population import Client
+from fedbeam.clients.protocol import MODEL_SUFFIX
 from fedbeam.clients.training import PlanTrainer
 from fedbeam.clients.workers import TrainingFunction
 from fedbeam.compression import Buffer
@@ -34,11 +35,11 @@ class Simulator(Protocol):
     """How simulated clients train."""
 
     suffix: ClassVar[str]
-    """Of their uploads' names."""
+    """What follows a client's name in the name of its upload."""
 
     @property
     def folders(self) -> list[Folder]:
-        """Those that they read, beside the run's."""
+        """The folders that the clients read, other than the run's."""
 
     def train(self, round: "SimulatedRound", client: Client) -> Buffer:
         """Returns the client's upload."""
@@ -102,7 +103,8 @@ class PlanSimulator:
             uri: [record for path in shards for record in read_records(self.data.read(path))]
             for uri, shards in client.files.items()
         }
-        return round.trainer.train(examples, round.client_init, round.read_slice)
+        update = round.trainer.train(examples, round.client_init, round.read_slice)
+        return round.trainer.encode(update)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +113,7 @@ class FunctionSimulator:
 
     function: TrainingFunction
     seed: int
-    suffix: ClassVar[str] = ".safetensors"
+    suffix: ClassVar[str] = MODEL_SUFFIX
     folders: ClassVar[list[Folder]] = []
 
     def train(self, round: SimulatedRound, client: Client) -> Buffer:

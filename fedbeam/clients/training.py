@@ -2,15 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
 from fedbeam import checkpoints
-from fedbeam.checkpoints import Tensors
 from fedbeam.errors import UsageError
 from fedbeam.protos import ClientOnlyPlan
 from fedbeam.runs.run import NO_QUERY_CLIENT
+
+if TYPE_CHECKING:
+    from fedbeam.clients.graphs.runner import Update
 
 EVERY_COLLECTION = ""
 """Stands for each collection URI that has no examples of its own."""
@@ -44,8 +46,8 @@ class PlanTrainer:
         client_init: bytes | None,
         slices: Callable[[str, int], bytes],
         missing: Callable[[str], Sequence[bytes]] = lambda uri: [],
-    ) -> bytes:
-        """Returns one client's upload, with any secure inputs in the clear.
+    ) -> "Update":
+        """Returns one client's update.
 
         Args:
             examples: The serialized examples of each collection URI, or of EVERY_COLLECTION.
@@ -55,25 +57,18 @@ class PlanTrainer:
         Raises:
             GraphError: The graph fails on the examples.
         """
-        plain, secure = self._run(examples, client_init, slices, missing)
-        secure = {name.removesuffix(self._dropped_suffix): t for name, t in secure.items()}
-        return checkpoints.encode({**plain, **secure})
 
-    def train_apart(self, *arguments: Any) -> tuple[Tensors, bytes | None]:
-        """Takes all that `train` does, and returns the secure inputs and the rest's checkpoint."""
-        plain, secure = self._run(*arguments)
-        return secure, checkpoints.encode(plain) if self._has_checkpoint else None
-
-    def _run(
-        self,
-        examples: Mapping[str, Sequence[bytes]],
-        client_init: bytes | None,
-        slices: Callable[[str, int], bytes],
-        missing: Callable[[str], Sequence[bytes]],
-    ) -> tuple[Tensors, Tensors]:
         def collection(uri: str) -> Sequence[bytes]:
             found = examples.get(uri, examples.get(EVERY_COLLECTION))
             return missing(uri) if found is None else found
 
-        update = self._runner.run(collection, client_init, slices)
-        return update.plain, update.secure
+        return self._runner.run(collection, client_init or None, slices)
+
+    def encode(self, update: "Update") -> bytes:
+        """Returns the upload of a whole update, with any secure inputs in the clear."""
+        secure = {name.removesuffix(self._dropped_suffix): t for name, t in update.secure.items()}
+        return checkpoints.encode({**update.plain, **secure})
+
+    def encode_plain(self, update: "Update") -> bytes | None:
+        """Returns the upload that goes beside the masked inputs, if the plan has one."""
+        return checkpoints.encode(update.plain) if self._has_checkpoint else None

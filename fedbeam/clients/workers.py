@@ -110,15 +110,9 @@ class _Worker:
     def start(self) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
+            arguments = [str(theirs.fileno()), json.dumps([*map(str, sys.path)])]
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-c",
-                    _START,
-                    str(theirs.fileno()),
-                    json.dumps([*map(str, sys.path)]),
-                ],
+                [sys.executable, "-u", "-c", _START, *arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=_ONE_THREAD | dict(os.environ),
@@ -161,7 +155,7 @@ class _Worker:
 
 
 def work(handle: int) -> None:
-    """Is the main function of a worker process. It returns when the pipe is closed."""
+    """Runs clients in a worker process, until the pipe is closed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when to stop.
     pipe, model = Connection(handle), b""
     with contextlib.suppress(EOFError, OSError):

@@ -24,6 +24,7 @@ from fedbeam.runs import paths
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.serving.endpoint import Endpoint
+from fedbeam.serving.protocols.secure import plan_routes
 from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings
 from fedbeam.serving.serve import ServingWatcher
 from fedbeam.serving.server import DeviceServer
@@ -71,7 +72,8 @@ class FederatedContext(tff.program.FederatedContext):
         self._cohorts = CohortSettings(cohort_size, step_timeout)
         self.population_name, self._base, self._options = population_name, base_context, options
         endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)
-        server = DeviceServer(population_name, endpoint, retry_seconds=retry_seconds)
+        routes = functools.partial(plan_routes, population_name, retry_seconds)
+        server = DeviceServer(routes, endpoint)
         with contextlib.ExitStack() as resources:
             if run is None:
                 run = resources.enter_context(private_folder())

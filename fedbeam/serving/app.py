@@ -7,7 +7,8 @@ import logging
 import os
 import re
 import traceback
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, RawRequestMessage
@@ -18,11 +19,11 @@ from fedbeam.clients.addresses import AUTHORITY, is_loopback
 from fedbeam.clients.keys import ApiKeys
 from fedbeam.errors import FedbeamError, RoundClosedError, UnavailableError
 from fedbeam.reporting.health import HEALTH, METRICS, Health, Reply
+from fedbeam.serving import bodies
 from fedbeam.serving.connections import Connection, Connections
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import OpenRound
-from fedbeam.serving.participants import Participants
 
 DOWNLOADS = "/files/"
 """Routes below this path take no key, as their URL is the secret."""
@@ -60,7 +61,9 @@ class ServerLog(logging.Handler):
         where = ", ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in frames)
         kind = f"{type(error).__name__} at {where}"
         self._health.request_failed("request")
-        self.warn(kind, f"A request failed with status 500, by a fault of ours. {kind}: {error}")
+        self.warn(
+            kind, f"A request failed with status 500, because of a bug in fedbeam. {kind}: {error}"
+        )
 
     def emit(self, record: logging.LogRecord) -> None:
         self.fault(record.exc_info[1] if record.exc_info else None)
@@ -93,11 +96,20 @@ class ServerState:
         self.reply_url: str | None = None
         self.round: OpenRound | None = None
         """Another thread replaces it, so a handler reads it once."""
-        self.participants: Participants
-        """It is set before `round` is."""
         self.is_stopping = False
         self.loop: asyncio.AbstractEventLoop | None = None
+        self.tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs a coroutine until it ends, or the server does."""
+        self.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.tasks.discard)
+
+    def report_invalid(self, round: OpenRound, reason: str) -> None:
+        """Counts and logs an upload that failed a check."""
+        self.health.rejected(reason)
+        self.log.warn("invalid", f"Round {round.number} refused an upload: {reason}.")
 
     def announce(self) -> None:
         """Wakes the handlers that are in `wait_for_change`. Any thread may call it."""
@@ -142,6 +154,10 @@ class ServerState:
 
     def connection(self, request: web.BaseRequest) -> Connection:
         return self.connections[request.protocol]
+
+    async def read_message(self, request: web.Request, kind: type[bodies.Kind]) -> bodies.Kind:
+        connection, limit = self.connection(request), self.limits.message_bytes
+        return await bodies.read_message(request, connection, kind, limit)
 
     def own_url(self, request: web.Request) -> str:
         """Returns the base URL that a reply to this request should name."""
@@ -222,7 +238,7 @@ async def _answer(
         if status == web.HTTPUnauthorized.status_code:
             response.headers["WWW-Authenticate"] = "Bearer"
     connection.wait_for_device()
-    if state.connections.is_crowded:  # Or a request now and then would keep a place for good.
+    if state.connections.is_crowded:  # Otherwise occasional requests would keep it open.
         response.force_close()
     return response
 

@@ -1,6 +1,5 @@
 """Reads and writes HTTP bodies, within limits and a piece at a time."""
 
-import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,6 +11,8 @@ from fedbeam.clients import protocol
 from fedbeam.compression import gunzip
 from fedbeam.errors import DataError, TooLargeError
 from fedbeam.serving.connections import Connection
+from fedbeam.serving.open_round import OpenRound
+from fedbeam.serving.spools import Spool
 
 Kind = TypeVar("Kind", bound=Message)
 
@@ -28,30 +29,53 @@ def is_gzipped(request: web.Request) -> bool:
 
 async def receive(
     request: web.Request, connection: Connection, write: Callable[[bytes], object], limit: int
+) -> None:
+    """Hands each piece of the request's body to `write`."""
+    if (request.content_length or 0) > limit:
+        raise _too_large(limit)
+    size = 0
+    async with connection.transfer() as advance:
+        while not request.content.at_eof():
+            # Unlike `readany`, this keeps aiohttp from pausing the socket after each piece.
+            piece = await request.content.read(_PIECE_BYTES)
+            size += len(piece)
+            if size > limit:
+                raise _too_large(limit)
+            write(piece)
+            advance(len(piece))
+    connection.wait_for_server()
+
+
+async def checksum(
+    request: web.Request, connection: Connection, limit: int, write: Callable[[bytes], object] = len
 ) -> int:
-    """Hands each piece of the request's body to `write`, and returns a checksum of the body.
+    """Receives the body, and returns a checksum by which to recognize a repeat of it.
 
     The checksum leaves out a gzip's header, whose time differs if a device compresses again.
     """
-    if (request.content_length or 0) > limit:
-        raise _too_large(limit)
-    header = _GZIP_HEADER_BYTES if is_gzipped(request) else 0
-    size = checksum = 0
-    connection.wait_for_device()
-    while not request.content.at_eof():
-        async with asyncio.timeout(connection.stall_seconds):
-            piece = await request.content.readany()
-        checksum = isal_zlib.crc32(piece[max(header - size, 0) :], checksum)
-        size += len(piece)
-        if size > limit:
-            raise _too_large(limit)
+    crc, header = 0, _GZIP_HEADER_BYTES if is_gzipped(request) else 0
+
+    def add(piece: bytes) -> None:
+        nonlocal crc, header
+        crc, header = isal_zlib.crc32(piece[header:], crc), max(header - len(piece), 0)
         write(piece)
-        connection.advance(len(piece))
-    connection.wait_for_server()
-    return checksum
+
+    await receive(request, connection, add, limit)
+    return crc
 
 
-def inflated(body: bytes, limit: int) -> bytes:
+async def spool_upload(
+    request: web.Request, connection: Connection, round: OpenRound, spool: Spool, limit: int
+) -> int:
+    """Fills the spool with the body, less any gzip, and returns the body's checksum."""
+    crc = await checksum(request, connection, limit, spool.write)
+    spool.wait_for_server()
+    if is_gzipped(request):
+        await round.in_worker(lambda: spool.replace(_inflated(spool.read(), limit)))
+    return crc
+
+
+def _inflated(body: bytes, limit: int) -> bytes:
     try:
         content = gunzip(body, limit)
     except TooLargeError:
@@ -59,18 +83,20 @@ def inflated(body: bytes, limit: int) -> bytes:
     except DataError as error:
         raise web.HTTPBadRequest(text=f"The body is a {error}.") from None
     if body and content is body:
-        raise web.HTTPBadRequest(text="The body is no gzip, though its Content-Encoding says so.")
+        raise web.HTTPBadRequest(
+            text="The body is not gzipped, though its Content-Encoding says so."
+        )
     return bytes(content)
 
 
 async def read_message(
     request: web.Request, connection: Connection, kind: type[Kind], limit: int
 ) -> Kind:
-    received = bytearray()
+    received, gzipped = bytearray(), is_gzipped(request)
     await receive(request, connection, received.extend, limit)
     body = bytes(received)
     try:
-        return kind.FromString(inflated(body, limit) if is_gzipped(request) else body)
+        return kind.FromString(_inflated(body, limit) if gzipped else body)
     except DecodeError:
         raise web.HTTPBadRequest(text="The body is not this call's protobuf message.") from None
 
@@ -85,14 +111,13 @@ async def send(
     """Sends data in pieces. Written whole, it would be copied for every slow connection."""
     response = web.StreamResponse(headers=headers)
     response.content_length = len(data)
-    connection.wait_for_device()
     view = memoryview(data)
     try:
-        await response.prepare(request)
-        for at in range(0, len(data), _PIECE_BYTES):
-            async with asyncio.timeout(connection.stall_seconds):
+        async with connection.transfer() as advance:
+            await response.prepare(request)
+            for at in range(0, len(data), _PIECE_BYTES):
                 await response.write(view[at : at + _PIECE_BYTES])
-            connection.advance(_PIECE_BYTES)
+                advance(_PIECE_BYTES)
     except (TimeoutError, ConnectionError):
         connection.drop()
     return response

@@ -7,28 +7,32 @@ import resource
 import socket
 import ssl
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
 from fedbeam.serving.limits import Limits
 
 _SLOWEST_BYTES_PER_SECOND = 8 << 10
 _GRACE_SECONDS = 2
+_STALL_MARGIN = 1.02
 _POLL_SECONDS = 0.02
 
 
 class Paced:
-    """Something that a device holds, and loses to another device if it falls behind.
+    """A connection or spool, which a slow device loses to another when there is no room.
 
-    Progress is counted in bytes, so that a byte now and then does not keep it.
+    Each byte earns a little time, so that sending a byte now and then is not enough to keep it.
     """
 
     kept_up_until = math.inf
+    """The time up to which the device has earned it."""
 
     def wait_for_device(self) -> None:
+        """Starts the clock."""
         self.kept_up_until = time.monotonic()
 
     def wait_for_server(self) -> None:
+        """Stops the clock, as any delay is now ours."""
         self.kept_up_until = math.inf
 
     def advance(self, size: int, bytes_per_second: float = 0) -> None:
@@ -49,7 +53,7 @@ class Connection(Paced):
     """One device's socket."""
 
     def __init__(self, accepted: socket.socket, stall_seconds: float) -> None:
-        self._socket, self.stall_seconds = accepted, stall_seconds
+        self._socket, self._stall_seconds = accepted, stall_seconds
         self._first_request = asyncio.get_running_loop().call_later(stall_seconds, self.drop)
         self.wait_for_device()
 
@@ -60,6 +64,20 @@ class Connection(Paced):
     def begin_request(self) -> None:
         self._first_request.cancel()
         self.wait_for_server()
+
+    @contextlib.asynccontextmanager
+    async def transfer(self) -> AsyncIterator[Callable[[int], None]]:
+        """Yields a function to call with each piece's size. A stall raises TimeoutError."""
+        now, seconds = asyncio.get_running_loop().time, self._stall_seconds
+
+        def advance(size: int) -> None:
+            self.advance(size)
+            if (timeout.when() or 0) < now() + seconds:  # Not for each piece: timers are slow.
+                timeout.reschedule(now() + _STALL_MARGIN * seconds)
+
+        self.wait_for_device()
+        async with asyncio.timeout(seconds) as timeout:
+            yield advance
 
     def drop(self) -> None:
         """Ends the connection. Closing its transport would wait for the device to read."""

@@ -7,7 +7,6 @@ import ssl
 from typing import NoReturn
 
 from fedbeam.clients.addresses import File, base_url, is_loopback
-from fedbeam.clients.protocol import check_api_key
 from fedbeam.errors import ListenError, UsageError
 from fedbeam.storage import Location
 
@@ -34,10 +33,6 @@ class Endpoint:
             raise UsageError("--keyfile needs --certfile. Give both to serve TLS.")
         if self.public_url is not None:
             base_url(self.public_url, "--public-url")
-        if self.api_key is not None:
-            check_api_key(self.api_key)
-            if self.api_key_file is not None:
-                raise UsageError("api_key and api_key_file are both given. Give one of them.")
         if self.is_local_only and not (is_loopback(self.host) and self.public_url is None):
             raise UsageError(
                 f"Anyone who reaches {self.public_url or repr(self.host)} could download the model "

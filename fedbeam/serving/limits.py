@@ -12,7 +12,7 @@ class Limits:
     connections: int = 2_000
     """The server lowers this to half of the process's limit on open files."""
     waiting_bytes: int = 4 << 30
-    """The disk for uploads that are arriving or await their submit."""
+    """The disk for uploads that are not yet stored. They may take a 64th of this in memory too."""
     sessions: int = 20_000
     """How many of the latest devices the server remembers its answers to."""
     stall_seconds: float = 60

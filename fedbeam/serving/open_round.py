@@ -1,6 +1,7 @@
 """The open round as any protocol sees it: the files to download, and the inbox for uploads."""
 
 import asyncio
+import collections
 import concurrent.futures
 import contextlib
 import threading
@@ -9,24 +10,24 @@ from typing import Any, TypeVar
 
 from isal import igzip
 
+from fedbeam.clients.participants import Participants
 from fedbeam.engine.validation import validate
 from fedbeam.errors import DataError, RoundClosedError
-from fedbeam.reporting.health import Health
 from fedbeam.runs import changes, paths, records
 from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.run import Run
-from fedbeam.runs.uploads import clients_in, count_clients, list_waiting
-from fedbeam.serving.keys import digest, is_token, new_token
+from fedbeam.runs.uploads import client_name, clients_in, count_clients, list_waiting
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.secure_round import CohortSettings, SecureRound
 from fedbeam.serving.spools import SpoolFile
+from fedbeam.serving.tokens import digest, is_token, new_token
 from fedbeam.steps.round import open_config
 from fedbeam.steps.tasks import load_task
 
 Result = TypeVar("Result")
 
 _SUFFIX = ".ckpt"
-# Only workers hold whole uploads, so their number bounds the server's memory.
+# Each worker holds a whole upload, so large uploads get fewer workers.
 _WORKERS_BYTES = 64 << 20
 
 
@@ -36,42 +37,40 @@ def upload_name(token: str, client: str | None = None) -> str:
 
 
 def is_from_device(path: str) -> bool:
-    """Whether an upload has such a name as the server gives."""
+    """Whether an upload's name is of the kind that the server gives a nameless device's."""
     return (path.endswith(_SUFFIX) and is_token(path.removesuffix(_SUFFIX))) or clients_in(path) > 1
+
+
+def _round_id(run: Run, number: int, config: RoundConfig) -> str:
+    """Returns an id that changes only if an import or a change replaces the clients' files.
+
+    It survives a restart of the server, so that no device takes part twice.
+    """
+    start = [run.info.id, number, run.inputs(number, run.first_config).files[paths.SAVEPOINT]]
+    change = run.change(config.revision) if config.revision else None
+    if change and change.round == number and change.renewed:
+        start.append(change.renewed)
+    return records.sha256(records.dump(start))[:32]
 
 
 class OpenRound:
     """One round that devices can take part in. Close it when the round is over."""
 
     def __init__(
-        self,
-        run: Run,
-        number: int,
-        task: str,
-        goal: int,
-        limits: Limits,
-        health: Health,
-        cohorts: CohortSettings,
+        self, run: Run, number: int, task: str, goal: int, limits: Limits, cohorts: CohortSettings
     ) -> None:
-        self.number, self.task, self.config = number, task, open_config(run, number)
-        self._inputs, self._health = run.inputs(number, self.config), health
-        self._goal = goal
+        self.run, self.number, self.task, self._goal = run, number, task, goal
+        self.config = open_config(run, number)
+        self._inputs = run.inputs(number, self.config)
         inputs, goal = self._inputs.files, max(goal, self.config.settings.min_clients)
-        # It survives a restart, or devices would take part twice. An import makes a new one, and
-        # so does a change that replaces their files.
-        start = [run.info.id, number, run.inputs(number, run.first_config).files[paths.SAVEPOINT]]
-        change = run.change(self.config.revision) if self.config.revision else None
-        start += [change.renewed] if change and change.round == number and change.renewed else []
-        self.id = records.sha256(records.dump(start))[:32]
+        self.id = _round_id(run, number, self.config)
         self.inbox = Inbox(run, number, goal, self.config)
-        self.run = run
+        self.participants = Participants(run, number, self.config)
         self._files = {name: file for name, file in inputs.items() if paths.is_for_clients(name)}
         self._files[paths.PLAN] = run.task_file(paths.CLIENT_PLAN, self.config)
-        self._cached: dict[tuple[str, bool], bytes] = {}
-        for name in self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}:
-            data = self._cached[name, False] = run.read(self._files[name])
-            if self.config.settings.model is None:  # Only devices ask for gzip.
-                self._cached[name, True] = igzip.compress(data)
+        for_everyone = self._files.keys() & {paths.PLAN, paths.CLIENT_INIT}
+        self._cached = {(name, False): run.read(self._files[name]) for name in for_everyone}
+        self._loading: dict[tuple[str, bool], asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         parts = load_task(run, self.config, number, inputs)
         self.upload_limit, self._validator = parts.upload_limit, parts.validator(True)
         self.secure = SecureRound(run, number, parts, goal, cohorts) if parts.masking else None
@@ -98,32 +97,33 @@ class OpenRound:
             return False
         parts = load_task(self.run, config, self.number, self._inputs.files)
         limits = (parts.upload_limit, config.settings.max_participations)
-        if (
-            self.secure
-            or parts.masking
-            or limits != (self.upload_limit, own.settings.max_participations)
-        ):
+        if self.secure or parts.masking or limits != (self.upload_limit, self.participants.limit):
             return False
         self.config, self._validator = config, parts.validator(True)
         self.inbox.set_goal(max(self._goal, config.settings.min_clients))
         return True
 
-    def has_counted(self, client: str) -> bool:
-        """Whether a named client's update is stored, alone or in a cohort."""
-        if self.secure:
-            return client in self.secure.counted
-        return self.inbox.has(upload_name("", client))
+    def has_place_for(self, client: str | None) -> bool:
+        """Whether the round takes an update from this client, or from one that has no name."""
+        if client is None or not self.inbox.has_room:
+            return self.inbox.has_room
+        in_cohort = self.secure and client in self.secure.counted
+        has_uploaded = in_cohort or (not self.secure and self.inbox.has(client + _SUFFIX))
+        return not (has_uploaded or self.participants.refusal(client))
 
     def has_file(self, name: str) -> bool:
         return name in self._files
 
     async def read_file(self, name: str, gzipped: bool) -> bytes:
         """Returns one of the round's client files. The name never becomes a path."""
-        if (name, gzipped) not in self._cached:  # However many download it, there is one copy.
-            data = await self.in_worker(self.run.read, self._files[name])
-            data = await self.in_worker(igzip.compress, data) if gzipped else data
-            self._cached.setdefault((name, gzipped), data)
+        async with self._loading[name, gzipped]:  # However many ask at once, it is loaded once.
+            if (name, gzipped) not in self._cached:
+                self._cached[name, gzipped] = await self.in_worker(self._load, name, gzipped)
         return self._cached[name, gzipped]
+
+    def _load(self, name: str, gzipped: bool) -> bytes:
+        data = self._cached.get((name, False)) or self.run.read(self._files[name])
+        return igzip.compress(data) if gzipped else data
 
     def accept(self, name: str, upload: bytes) -> None:
         """Checks an upload, and returns once it is durable. Call it in a worker.
@@ -132,12 +132,10 @@ class OpenRound:
             DataError: The round would reject the upload.
             RoundClosedError: The round takes no more uploads, or no other from this client.
         """
-        try:
-            with self._validating:
-                validate(self._validator, upload)
-        except DataError as error:
-            self._health.rejected(str(error))
-            raise
+        if reason := self.participants.refusal(client_name(name)):
+            raise DataError(reason)
+        with self._validating:
+            validate(self._validator, upload)
         self.inbox.add(name, upload)
 
     def require_uncommitted(self) -> None:
@@ -168,7 +166,8 @@ class Inbox:
     def __init__(self, run: Run, round: int, goal: int, config: RoundConfig) -> None:
         self._run, self._round, self._goal, self._config = run, round, goal, config
         self._changed = threading.Condition()
-        self._room = 0
+        self.room = 0
+        """How many clients the goal still lacks."""
         self._writing: set[str] = set()
         self.acknowledged: set[str] = set()
         """The uploads that this very server stored."""
@@ -178,23 +177,18 @@ class Inbox:
 
     @property
     def has_room(self) -> bool:
-        return self._room > 0 and not self._shut
-
-    @property
-    def room(self) -> int:
-        """How many clients the goal still lacks."""
-        return self._room
+        return self.room > 0 and not self._shut
 
     def open(self, at_least: int = 0) -> None:
         """Makes room for what the goal lacks."""
         waiting = list_waiting(self._run, self._round)
         with self._changed:
             self._stored.update(waiting)
-            self._room, self._shut = max(self._goal - count_clients(waiting), at_least), False
+            self.room, self._shut = max(self._goal - count_clients(waiting), at_least), False
 
     def set_goal(self, goal: int) -> None:
         with self._changed:
-            self._room, self._goal = self._room + goal - self._goal, goal
+            self.room, self._goal = self.room + goal - self._goal, goal
 
     def add(self, name: str, upload: bytes) -> None:
         """Stores an upload. The same bytes again change nothing, and others are refused."""
@@ -219,14 +213,14 @@ class Inbox:
     def hold(self, clients: int) -> Iterator[Callable[[str], None]]:
         """Keeps the round open for one upload of many clients, which may take it past its goal.
 
-        It never blocks. It yields a function to call with the upload's name, once that is stored.
+        It does not block. Once the upload is stored, a worker calls what this yields with its name.
         """
         holder = new_token()
         stored: list[str] = []
         with self._changed:
             if not self.has_room:
                 raise RoundClosedError(f"Round {self._round} is closed.")
-            self._room -= clients
+            self.room -= clients
             self._writing.add(holder)
 
         def note_stored(name: str) -> None:
@@ -237,14 +231,14 @@ class Inbox:
             yield note_stored
         finally:
             with self._changed:
-                self._room += 0 if stored else clients
+                self.room += 0 if stored else clients
                 self._stored.update(stored)
                 self.acknowledged.update(stored)
                 self._writing.remove(holder)
                 self._changed.notify_all()
 
     def has(self, name: str) -> bool:
-        """Whether the upload is known to be stored, be it by an earlier server."""
+        """Whether the upload is known to be stored, by this server or an earlier one."""
         return name in self._stored
 
     async def find(self, name: str) -> bool:
@@ -265,7 +259,7 @@ class Inbox:
             self._changed.wait_for(lambda: not self._writing)
 
     def _require_current(self, name: str, is_ours: bool) -> None:
-        """Takes back an upload that came after a change had set aside those of its kind."""
+        """Deletes and refuses an upload if a change has since replaced the files that it used."""
         if changes.is_renewed(self._run, self._config):
             self._run.uploads(self._round).delete("", [name] if is_ours else [])
             raise RoundClosedError(f"Round {self._round} has started again, with new files.")
@@ -279,12 +273,12 @@ class Inbox:
             is_new = name not in self._stored
             if is_new and (committed or not self.has_room):
                 raise RoundClosedError(f"Round {self._round} is closed.")
-            self._room -= is_new
+            self.room -= is_new
             self._writing.add(name)
         try:
             yield is_new
         finally:
             with self._changed:
-                self._room += name not in self._stored
+                self.room += name not in self._stored
                 self._writing.remove(name)
                 self._changed.notify_all()

@@ -51,7 +51,7 @@ class CohortSettings:
 
 
 class SecureRound:
-    """The part of secure aggregation that blocks. Threads may share it.
+    """A round's terms for cohorts, and the checks and writes that workers do for them.
 
     Raises:
         UsageError: No cohort of this size could be unmasked.
@@ -79,7 +79,7 @@ class SecureRound:
         self.plain_limit = task.masking.plain.upload_limit
         self.cohort_bytes = self.size * (self.masked_limit + task.masking.plain.update_bytes)
         self.counted = set(self._stored_devices())
-        """The devices in the round's stored cohorts, be they an earlier server's."""
+        """The devices in the round's stored cohorts, including those of an earlier server."""
 
     def new_exchange(self) -> Exchange:
         return Exchange(self.vectors, self.size, self.threshold, self.fewest)

@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from aiohttp import web
+
 from fedbeam.clients.addresses import File
 from fedbeam.clients.protocol import check_name
 from fedbeam.errors import RunError, StorageError, UsageError
@@ -17,12 +19,15 @@ from fedbeam.pipelines.watch import Watcher
 from fedbeam.reporting.tensorboard import follow
 from fedbeam.runs.history import RoundResult, late_uploads
 from fedbeam.runs.run import Run
+from fedbeam.serving.app import ServerState
 from fedbeam.serving.endpoint import Endpoint
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.open_round import Inbox, OpenRound
-from fedbeam.serving.participants import NEEDS_NAME, Participants
+from fedbeam.serving.protocols.model import ModelProtocol
+from fedbeam.serving.protocols.secure import plan_routes
+from fedbeam.serving.protocols.simple import NEEDS_NAME
 from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings, check_size
-from fedbeam.serving.server import DeviceServer
+from fedbeam.serving.server import DeviceServer, Routes
 from fedbeam.steps.check import Source
 from fedbeam.storage import Location, StorageOptions, with_options
 
@@ -101,28 +106,14 @@ def serve(
         host, port, certfile, keyfile, public_url, api_key, allow_anyone, api_key_file
     )
     opened = Run.open(run, storage_options)
-    served = opened if opened.config().settings.model else population
-    if served is None:
-        raise UsageError(f"{opened} runs a plan, whose devices ask for a name. Give --population.")
+    config = opened.config()
     cohorts = CohortSettings(cohort_size, step_timeout, has_deadline=deadline is not None)
     if cohort_size is not None:
-        if not opened.config().is_masked:
+        if not config.is_masked:
             raise UsageError(f"{opened} uses no secure aggregation. Leave out --cohort-size.")
-        check_size(cohort_size, opened.config().settings.min_clients)
-    server = DeviceServer(
-        served,
-        endpoint,
-        limits=limits,
-        retry_seconds=retry,
-        on_info=on_info,
-        on_warning=on_warning,
-    )
-    if (
-        served is not opened
-        and opened.config().settings.max_participations
-        and not server.state.keys.have_names
-    ):
-        raise UsageError(f"{opened} {NEEDS_NAME}")
+        check_size(cohort_size, config.settings.min_clients)
+    routes = _pick_routes(opened, population, retry)
+    server = DeviceServer(routes, endpoint, limits=limits, on_info=on_info, on_warning=on_warning)
     task = (population or "") if task is None else check_name("task", task)
     on_round, on_evaluation = follow(opened, tensorboard, on_warning, on_round, on_evaluation)
     evaluation = (evaluate, evaluate_plan, evaluate_data, evaluate_every)
@@ -135,6 +126,22 @@ def serve(
         )
         with contextlib.closing(watcher):
             return watcher.run_rounds(rounds, stop or threading.Event(), on_round, on_warning)
+
+
+def _pick_routes(run: Run, population: str | None, retry: float) -> Routes:
+    """Returns the protocol for a run's kind of task. Nothing after this asks which it is."""
+    settings = run.config().settings
+    if settings.model:
+        return lambda state: ModelProtocol(state, run).routes()
+    if population is None:
+        raise UsageError(f"{run} runs a plan, whose devices ask for a name. Give --population.")
+
+    def routes(state: ServerState) -> list[web.RouteDef]:
+        if settings.max_participations and not state.keys.have_names:
+            raise UsageError(f"{run} {NEEDS_NAME}")
+        return plan_routes(population, retry, state)
+
+    return routes
 
 
 class ServingWatcher(Watcher):
@@ -180,7 +187,7 @@ class ServingWatcher(Watcher):
         self.close()
         acknowledged, self._acknowledged = self._acknowledged, set()
         if result.already_done and acknowledged:
-            self._tell_of_late(result, acknowledged)
+            self._warn_of_late_uploads(result, acknowledged)
         return result
 
     def wait_for_uploads(self, stop: threading.Event, seconds: float) -> None:
@@ -196,8 +203,8 @@ class ServingWatcher(Watcher):
             round.close()
             self._acknowledged |= round.inbox.acknowledged
 
-    def _tell_of_late(self, result: RoundResult, acknowledged: set[str]) -> None:
-        """Warns of uploads that were acknowledged here, after a rival had listed the round."""
+    def _warn_of_late_uploads(self, result: RoundResult, acknowledged: set[str]) -> None:
+        """Warns of uploads that were acknowledged here, after another driver listed the round."""
         try:
             late = f"{len(acknowledged.intersection(late_uploads(self.run, result.commit))):,}"
         except (StorageError, RunError):  # Its records have expired, or are out of reach.
@@ -211,13 +218,10 @@ class ServingWatcher(Watcher):
 
     def _inbox(self) -> Inbox:
         if self._state.round is None:
-            limits, health = self._state.limits, self._state.health
-            round = OpenRound(
-                self.run, self.round, self._task, self.goal, limits, health, self._cohorts
-            )
+            limits = self._state.limits
+            round = OpenRound(self.run, self.round, self._task, self.goal, limits, self._cohorts)
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(round.close)
-                self._state.participants = Participants(self.run, self.round, round.config)
                 round.inbox.open()
                 on_failure.pop_all()
             self._state.round = round

@@ -6,43 +6,32 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from fedbeam.runs.run import Run
+from aiohttp import web
+
 from fedbeam.serving.app import ServerState, start_app
 from fedbeam.serving.endpoint import Endpoint
-from fedbeam.serving.keys import Signer
 from fedbeam.serving.limits import Limits
-from fedbeam.serving.protocols.model import ModelProtocol
-from fedbeam.serving.protocols.secure import SecureProtocol
-from fedbeam.serving.protocols.simple import SimpleProtocol
+
+Routes = Callable[[ServerState], list[web.RouteDef]]
+"""Returns a protocol's routes, whose handlers share the given state."""
 
 _LOG = logging.getLogger(__name__)
 
 
 class DeviceServer:
-    """Listens from when it is entered. It gives devices no task unless `state.round` is set.
-
-    It speaks the Federated Compute protocol to a population, or else the protocol of a model run.
-    """
+    """Listens from when it is entered. It gives devices no task unless `state.round` is set."""
 
     def __init__(
         self,
-        served: str | Run,
+        routes: Routes,
         endpoint: Endpoint,
         *,
         limits: Limits | None = None,
-        retry_seconds: float = 1,
         on_info: Callable[[str], None] = _LOG.info,
         on_warning: Callable[[str], None] = _LOG.warning,
     ) -> None:
         self.state = ServerState(endpoint, limits or Limits(), on_warning)
-        signer = Signer()
-        self._secure = SecureProtocol(self.state, signer)
-        if isinstance(served, Run):
-            self._routes = ModelProtocol(self.state, served).routes()
-        else:
-            simple = SimpleProtocol(self.state, signer, served, retry_seconds)
-            self._routes = self._secure.routes() + simple.routes()
-        self._tls, self._on_info = endpoint.tls(), on_info
+        self._routes, self._tls, self._on_info = routes(self.state), endpoint.tls(), on_info
 
     def __enter__(self) -> Self:
         self._listener = self.state.endpoint.listen()
@@ -70,17 +59,21 @@ class DeviceServer:
         self._runner = await start_app(self.state, self._routes)
         assert self._runner.server is not None
         accepting = self.state.connections.accept(self._listener, self._runner.server, self._tls)
-        following = self.state.follow_key_file(self._on_info)
-        self._tasks = [asyncio.create_task(accepting), asyncio.create_task(following)]
+        self._accepting = asyncio.create_task(accepting)
+        self.state.spawn(self.state.follow_key_file(self._on_info))
 
     async def _stop(self) -> None:
         self.state.is_stopping = True
         self.state.announce()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+        await _cancel(self._accepting)
         self._listener.close()
         await self._runner.cleanup()
-        await self._secure.close()
+        await _cancel(*self.state.tasks)
         await self.state.connections.close()
         self.state.log.finish()
+
+
+async def _cancel(*tasks: asyncio.Task[None]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

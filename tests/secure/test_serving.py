@@ -17,6 +17,7 @@ from fedbeam.errors import UsageError
 from fedbeam.formats import cohort
 from fedbeam.privacy.masking import Vector
 from fedbeam.protos import plan_pb2
+from fedbeam.runs import changes
 from fedbeam.serving.limits import Limits
 from tests.secure.devices import STEPS, Device, field, play
 from tests.secure.runs import SECURE, Counting, cohorts
@@ -257,6 +258,18 @@ def test_a_late_upload_is_refused_and_changes_nothing(run, hurry):
         assert others[0].poll("submit").body.endswith(others[0].results["submit"])
         play(others[1:], ["unmask"])
         eventually(lambda: outcomes(server) == {"too_few": 1})
+
+
+def test_slow_storage_under_a_cohort_holds_up_no_request(run, monkeypatch):
+    asked, go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr(changes, "is_renewed", lambda *_: asked.set() or not go_on.wait(PATIENCE))
+    with serving(run.folder, 2) as server:
+        play(run.devices(server, [1, 2]))
+        assert asked.wait(PATIENCE)
+
+        assert wire.request("GET", f"{server.url}/healthz").status == 200
+        go_on.set()
+        assert run.totals(server.next_round()) == (3, 2)
 
 
 def test_a_wrong_share_fails_the_cohort_and_stores_nothing(run):

@@ -101,6 +101,11 @@ def test_a_device_takes_part_once_in_a_round(run, data, monkeypatch):
         assert [server.next_round().accepted for _ in range(2)] == [2, 2]
 
 
+def test_a_device_that_is_asked_for_no_rounds_sends_nothing(run, data):
+    with serving(run, goal=2) as server:
+        assert run_device(server.url, POPULATION, data, rounds=0) == 0
+
+
 def test_the_command_takes_part_over_tls_with_a_key(cli, run, data, tmp_path):
     authority, certfile, keyfile = certificates(tmp_path)
     (key := tmp_path / "api-key").write_bytes(b"key\r\n")

@@ -1,6 +1,7 @@
 """Devices that hold on to connections, tokens or disk do not lock the others out."""
 
 import contextlib
+import random
 import resource
 import socket
 import ssl
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from fedbeam.serving.limits import Limits
+from fedbeam.serving.spools import SpoolFile
 from tests.serving.servers import PATIENCE, certificates, eventually, serve_command, serving, stored
 from tests.serving.wire import POPULATION, Device, connect, half_upload, text
 from tests.support.plans import sum_run
@@ -173,3 +175,25 @@ def test_an_abandoned_upload_gives_up_its_disk(large_run, whole):
         assert device.submit().status == 200
         assert gone.submit().status == (401 if whole else 400)
         assert stored(large_run) == [large_run.encode(1)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_uploads_that_share_memory_and_disk_come_back_as_they_were_sent(seed):
+    draw = random.Random(seed)
+    with contextlib.closing(SpoolFile(64 << 20, 0)) as file:
+        sent = {file.new(): b"" for _ in range(4)}
+        for _ in range(80):
+            spool, piece = draw.choice(list(sent)), draw.randbytes(draw.choice([0, 9, 300_000]))
+            if (act := draw.random()) < 0.1:
+                spool.release()
+                del sent[spool]
+                sent[spool := file.new()] = b""
+            elif act < 0.2:
+                spool.replace(piece)
+                sent[spool] = piece
+            else:
+                spool.write(piece)
+                sent[spool] += piece
+
+            assert spool.read() == sent[spool]
+            assert sum(len(piece) for each in sent for piece in each.in_memory) <= 1 << 20

@@ -5,6 +5,7 @@ import contextlib
 import http.server
 import json
 import queue
+import random
 import shutil
 import socket
 import subprocess
@@ -17,7 +18,7 @@ import pytest
 import safetensors.numpy
 
 import fedbeam
-from fedbeam.errors import DataError, ServerError, StorageError, UsageError
+from fedbeam.errors import BudgetError, DataError, ServerError, StorageError, UsageError
 from fedbeam.storage.local import LocalFolder
 from tests.serving.servers import PATIENCE, eventually, serving, stored
 from tests.support.model_runs import ModelRun, floats, saved
@@ -178,6 +179,15 @@ def test_a_client_outlasts_a_restart_of_its_server(run):
         assert client.result(PATIENCE) == 2
 
 
+def test_waiting_for_a_server_draws_none_of_the_users_random_numbers():
+    before = random.getstate()
+    with socket.socket() as deaf, pytest.raises(ServerError):
+        deaf.bind(("127.0.0.1", 0))
+        fedbeam.join(f"http://localhost:{deaf.getsockname()[1]}", step, "a", patience=0.3)
+
+    assert random.getstate() == before
+
+
 def test_a_client_whose_server_has_ended_is_not_sent_to_check_the_url(run):
     progress = []
     with serving(run.folder, 2) as server:
@@ -305,3 +315,19 @@ def test_a_client_ends_once_it_has_used_up_its_rounds(tmp_path, driven):
         fedbeam.join(driver.url, lambda weights, _: (weights, 1, {}), name="a", rounds=2)
 
     assert not run.folder.list("uploads/000002")
+
+
+@pytest.mark.parametrize("spent_by", ["rounds", "a change"])
+def test_a_folders_client_ends_once_the_privacy_budget_is_spent(tmp_path, spent_by):
+    budget = {"clip": 1, "noise_multiplier": 1, "max_epsilon": 6 if spent_by == "rounds" else 60}
+    run = ModelRun(tmp_path, {"w": floats(0, 0)}, client_config={"step": 1}, **budget)
+    client = in_background(str(run), step, "a")
+    eventually(lambda: stored(run))
+    run.round()
+    if spent_by == "a change":
+        eventually(lambda: len(stored(run)) == 2)
+        fedbeam.configure(run.folder, max_epsilon=6)
+
+    with pytest.raises(BudgetError, match="round 2 would pass the budget"):
+        client.result(PATIENCE)
+    assert len(stored(run)) == 1 + (spent_by == "a change")

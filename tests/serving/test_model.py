@@ -66,6 +66,18 @@ def test_the_same_bytes_get_201_again_and_other_bytes_409(run):
     assert run.weights["w"].tolist() == [2, 2]
 
 
+def test_a_repeat_gets_201_though_its_round_ends_while_it_arrives(run):
+    upload = weights_of(1)
+    with serving(run.folder, goal=2) as server, contextlib.closing(connect(server.url)) as slow:
+        assert put(server, "a", upload).status == 201
+        slow.request("PUT", "/v1/rounds/1/uploads/a", upload[:-1], {"Content-Length": len(upload)})
+        assert put(server, "b", upload).status == 201
+        server.next_round()
+        slow.send(upload[-1:])
+
+        assert slow.getresponse().status == 201
+
+
 def test_of_racing_uploads_each_client_has_one_and_the_round_its_goal(run):
     tries = [(f"c{n % 8}", n) for n in range(32)]
     with serving(run.folder, goal=5) as server, concurrent.futures.ThreadPoolExecutor(16) as pool:

@@ -1,13 +1,16 @@
 """The protocol, as a device that shares no code with us sees it."""
 
+import concurrent.futures
 import gzip
 import re
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
+from fedbeam.serving import open_round
 from fedbeam.serving.limits import Limits
 from fedbeam.serving.protocols.simple import SimpleProtocol
 from tests.serving.servers import eventually, serving, stored
@@ -60,6 +63,22 @@ def test_a_round_runs_on_submitted_uploads(run, server, zipped):
     assert [device.submit().status for device in devices] == [200, 200]
     assert server.next_round().metrics == {"server/sum": 7}
     assert stored(run) == sorted([run.encode(3), run.encode(4)])
+
+
+def test_devices_that_download_at_once_share_one_gzip(server, monkeypatch):
+    compressed, compress = [], open_round.igzip.compress
+
+    def slowly(data):
+        compressed.append(data)
+        time.sleep(0.2)
+        return compress(data)
+
+    monkeypatch.setattr(open_round.igzip, "compress", slowly)
+    url = text(Device(server.url, zipped=True).ready().task, 3, 1)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(request, ["GET"] * 4, [url] * 4))
+
+    assert [gzip.decompress(reply.body) for reply in replies] == compressed * 4
 
 
 def test_several_assignments_are_for_the_named_tasks(server):

@@ -8,7 +8,7 @@ import pytest
 
 import fedbeam
 from fedbeam import checkpoints
-from fedbeam.clients.keys import read_api_key
+from fedbeam.clients.keys import ClientKey
 from fedbeam.runs.run import Run
 from fedbeam.steps.init import import_savepoint
 from tests.serving.servers import certificates, eventually, serve_command, serving
@@ -115,7 +115,7 @@ def test_a_proxy_does_not_open_a_server_that_has_no_key(run, headers, allow_anyo
 def test_a_key_file_gives_the_same_key_however_it_was_saved(tmp_path, saved):
     (tmp_path / "key").write_bytes(saved)
 
-    assert read_api_key(tmp_path / "key") == "k3y"
+    assert ClientKey(file=tmp_path / "key").current() == "k3y"
 
 
 @pytest.mark.parametrize(

@@ -185,3 +185,14 @@ def test_the_commands_take_functions_from_a_file_with_neighbours(run, tmp_path, 
     assert "0.4" in cli("evaluate", run, "--function", f"{file}:score").out
     assert "my-task.py, line 4: KeyError" in cli("evaluate", run, f"--function={file}:broken").err
     assert "Return a dict" in cli("evaluate", run, "--function", f"{file}:bare").err
+
+
+def test_no_client_is_sampled_past_its_participations(tmp_path):
+    private = {"clip": 1, "noise_multiplier": 1, "max_participations": 1}
+    fedbeam.init_run(tmp_path, model={"w": np.zeros(1)}, min_clients=2, **private)
+    how, results = {"train": lambda weights, _: (weights, 1), "population": 11, "clients": 4}, []
+
+    with pytest.raises(RoundError, match=r"only 0 of the 11 .*--max-participations"):
+        fedbeam.simulate(tmp_path, rounds=4, options=ALONE, on_round=results.append, **how)
+
+    assert [(each.accepted, each.rejected) for each in results] == [(4, {}), (4, {}), (3, {})]

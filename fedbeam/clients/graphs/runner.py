@@ -45,7 +45,7 @@ class ClientRunner:
             plan = plan_pb2.ClientOnlyPlan.FromString(client_plan)
             self._definition = GraphDef.FromString(plan.graph)
         except DecodeError:
-            raise PlanError("This is no ClientOnlyPlan. Give a run's clients/plan.pb.") from None
+            raise PlanError("This is not a ClientOnlyPlan. Give a run's clients/plan.pb.") from None
         if not self._definition.node:
             raise PlanError(
                 "The plan has no TensorFlow client graph, so only real devices can be its "

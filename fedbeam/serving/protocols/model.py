@@ -25,7 +25,6 @@ from fedbeam.serving.open_round import OpenRound
 
 WAIT_SECONDS = 30.0
 
-_SUFFIX = ".safetensors"
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _CROWD_POLL_SECONDS = 1.0
 _TURN_SECONDS, _SMALL_BYTES = 0.25, 256 << 10
@@ -69,7 +68,7 @@ class ModelProtocol:
         return await bodies.send(request, connection, data, headers | _NO_STORE)
 
     async def _get_config(self, _: web.Request) -> web.Response:
-        round = self._state.round or await self._wait_for_round(-1) or self._any_round()
+        round = await self._current_round()
         data = await round.read_file(paths.PLAN, gzipped=False)
         return web.Response(body=data, content_type="application/json", headers=_NO_STORE)
 
@@ -88,6 +87,10 @@ class ModelProtocol:
                 return None
             await state.wait_for_change(min(left, _CROWD_POLL_SECONDS))
 
+    async def _current_round(self) -> OpenRound:
+        """Returns the round, even if it is full. Between two rounds, it waits for the next."""
+        return self._state.round or await self._wait_for_round(-1) or self._any_round()
+
     def _any_round(self) -> OpenRound:
         if (round := self._state.round) is None:
             raise web.HTTPServiceUnavailable(text="No round is open. Try again later.")
@@ -95,49 +98,37 @@ class ModelProtocol:
 
     async def _put_upload(self, request: web.Request) -> web.Response:
         number, name = self._upload_in_path(request)
-        bodies.is_gzipped(request)  # The round takes a gzip off, and no other encoding.
-        round, sent_by = self._state.round, request.headers.get(protocol.ROUND_ID_HEADER)
-        if round is None:
-            round = await self._wait_for_round(-1) or self._any_round()
-        try:
-            if round.number != number:
-                state = "closed" if number < round.number else "not open yet"
-                raise RoundClosedError(f"Round {number} is {state}.")
-            if sent_by not in (None, round.id):
-                raise RoundClosedError(f"Round {number} has other files now. Get the model again.")
-            if not (round.inbox.has_room or round.inbox.has(name)):
-                raise RoundClosedError(f"Round {number} is full.")
-        except RoundClosedError as closed:
-            await self._require_repeat(request, number, name, round.upload_limit, str(closed))
+        bodies.is_gzipped(request)  # This refuses other encodings. The round itself gunzips.
+        round = await self._current_round()
+        if refusal := _refusal(round, number, name, request.headers.get(protocol.ROUND_ID_HEADER)):
+            await self._require_repeat(request, number, name, round.upload_limit, refusal)
         else:
             await self._store(request, round, name)
         return web.Response(status=201, text=f"Stored for round {number}.")
 
     async def _store(self, request: web.Request, round: OpenRound, name: str) -> None:
-        connection = self._state.connection(request)
+        connection, spool = self._state.connection(request), round.spools.new()
         try:
             async with self._turn(request) as keep_turn:
-                with contextlib.ExitStack() as stack:
-                    stack.callback((spool := round.spools.new()).release)
-                    await bodies.receive(request, connection, spool.write, round.upload_limit)
-                    keep_turn()
-                    if reason := self._state.participants.refusal(client_name(name)):
-                        self._state.health.rejected(reason)
-                        raise DataError(reason)
-                    spool.wait_for_server()
-                    await round.in_worker(lambda: round.accept(name, spool.read()))
+                await bodies.receive(request, connection, spool.write, round.upload_limit)
+                keep_turn()
+                spool.wait_for_server()
+                await round.in_worker(lambda: round.accept(name, spool.read()))
         except RoundClosedError as error:
             await bodies.receive(request, connection, len, round.upload_limit)
             raise web.HTTPConflict(text=str(error)) from None
         except DataError as error:
-            self._state.log.warn("invalid", f"Round {round.number} refused an upload: {error}.")
+            self._state.report_invalid(round, str(error))
             raise web.HTTPBadRequest(text=f"The upload is invalid: {error}.") from None
+        finally:
+            spool.release()
 
     @contextlib.asynccontextmanager
     async def _turn(self, request: web.Request) -> AsyncIterator[Callable[[], None]]:
-        """Lets a few large uploads in at a time, so that they reuse the spool's cached blocks.
+        """Lets only a few large uploads arrive at a time, so that their spools fit in memory.
 
-        A slow one goes on, but soon gives up its turn. Once it has arrived, call what this yields.
+        A slow upload continues, but after a moment it lets the next one start. To prevent that once
+        the body has arrived, call the function that this yields.
         """
         with contextlib.ExitStack() as turn:
             if (request.content_length or 0) > _SMALL_BYTES:
@@ -160,7 +151,7 @@ class ModelProtocol:
             raise web.HTTPConflict(text=refusal)
 
     async def _get_verdict(self, request: web.Request) -> web.Response:
-        """Says whether a client has uploaded. One who knows the bytes learns of a rejection too."""
+        """Says whether a client has uploaded and, given the upload's hash, why it was rejected."""
         number, name = self._upload_in_path(request)
         if not await asyncio.to_thread(self._run.uploads(number).exists, name):
             raise web.HTTPNotFound(text=f"Round {number} has no upload from this client.")
@@ -197,7 +188,18 @@ class ModelProtocol:
                 if own
                 else "That name has a key of its own."
             )
-        return _number(request.match_info["round"], "The round"), client + _SUFFIX
+        return _number(request.match_info["round"], "The round"), client + protocol.MODEL_SUFFIX
+
+
+def _refusal(round: OpenRound, number: int, name: str, round_id: str | None) -> str | None:
+    """Returns why the round takes no new upload under this name, if it takes none."""
+    if round.number != number:
+        return f"Round {number} is {'closed' if number < round.number else 'not open yet'}."
+    if round_id not in (None, round.id):
+        return f"Round {number} has other files now. Get the model again."
+    if round.inbox.has(name):
+        return f"Round {number} has another upload from this client."
+    return None if round.inbox.has_room else f"Round {number} is full."
 
 
 async def _refuse_device(_: web.Request) -> web.Response:

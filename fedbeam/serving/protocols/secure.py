@@ -5,13 +5,11 @@ vectors, and the shares that unmask the sum. Each call but the last starts an op
 device polls until the others have answered too. A repeated call gets the first one's answer.
 """
 
-import asyncio
 import collections
 import functools
 import hashlib
 import weakref
-from collections.abc import Coroutine
-from typing import Any, NoReturn
+from typing import Any
 
 from aiohttp import web
 from google.protobuf.message import Message
@@ -19,10 +17,11 @@ from google.protobuf.message import Message
 from fedbeam.clients import protocol
 from fedbeam.errors import DataError, RoundClosedError
 from fedbeam.protos import devices_pb2 as pb
-from fedbeam.serving import bodies, keys
+from fedbeam.serving import bodies, tokens
 from fedbeam.serving.app import ServerState
 from fedbeam.serving.protocols import secure_cohorts
 from fedbeam.serving.protocols.secure_cohorts import Cohort, Lobby, Member, Step
+from fedbeam.serving.protocols.simple import SimpleProtocol
 
 _CALLS: dict[Step, tuple[str, type[Message]]] = {
     Step.START: (protocol.START_SECURE, pb.Empty),
@@ -41,7 +40,14 @@ _POLL = f"/v1/{protocol.OPERATIONS}{{step:[0-3]}}-{{token}}"
 POLL_SECONDS = 0.25
 _MOST_ANSWERS = 16
 _SESSIONS_PER_MEMBER = 4  # A member keeps the shares that it was sent, about 10 kB.
-_BAD_TOKEN = "The token is unknown, used or expired."
+
+
+def plan_routes(population: str, retry_seconds: float, state: ServerState) -> list[web.RouteDef]:
+    """Returns the routes of the whole protocol, with simple and with secure aggregation."""
+    signer = tokens.Signer()
+    simple = SimpleProtocol(state, signer, population, retry_seconds)
+    # The simple protocol's route for uploads would match the secure one's too, so it comes last.
+    return SecureProtocol(state, signer).routes() + simple.routes()
 
 
 class SecureProtocol:
@@ -50,17 +56,15 @@ class SecureProtocol:
     `signer` is the one that signed the authorization tokens of task assignments.
     """
 
-    def __init__(self, state: ServerState, signer: keys.Signer) -> None:
+    def __init__(self, state: ServerState, signer: tokens.Signer) -> None:
         self._state, self._signer = state, signer
         self._most = state.limits.sessions // _SESSIONS_PER_MEMBER + 1
         # A member is known while it is among the latest, and always while a cohort holds it.
         self._members: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
         self._recent: collections.deque[Member] = collections.deque(maxlen=self._most)
         self._lobby: Lobby | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def routes(self) -> list[web.RouteDef]:
-        """Returns the routes, which must come before the simple protocol's for uploads."""
         calls = (
             web.post(path, functools.partial(self._call, s)) for s, (path, _) in _CALLS.items()
         )
@@ -71,15 +75,9 @@ class SecureProtocol:
             web.get(_POLL, self._poll, allow_head=False),
         ]
 
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
     async def _call(self, step: Step, request: web.Request) -> web.Response:
-        connection, limit = self._state.connection(request), self._state.limits.message_bytes
         try:
-            message = await bodies.read_message(request, connection, _CALLS[step][1], limit)
+            message = await self._state.read_message(request, _CALLS[step][1])
         except web.HTTPClientError:
             if step != Step.START:
                 self._caller(request, "secure client").drop("it sent a malformed message")
@@ -102,7 +100,7 @@ class SecureProtocol:
                 await self._take(member.cohort, member, step, message)
             elif step == Step.UNMASK and member.dismissal:
                 return 401, f"The device is out, as {member.dismissal}.".encode(errors="replace")
-            elif not (step == Step.START or member.dismissal or _is_late_help(member, step)):
+            elif not (step == Step.START or member.dismissal or _is_late_unmask(member, step)):
                 raise DataError("it came out of turn")
         except DataError as error:
             member.drop(f"its message was refused: {error}")
@@ -136,22 +134,22 @@ class SecureProtocol:
             if not member.is_due(Step.SUBMIT):  # It was dropped meanwhile, with its uploads.
                 return
             if isinstance(error, DataError):
-                cohort.refuse(str(error))
+                self._state.report_invalid(cohort.round, str(error))
             raise
 
     async def _upload(self, request: web.Request) -> web.Response:
         part, connection = request.match_info["part"], self._state.connection(request)
-        member = self._member(request, part) or _refuse_token()
+        member = self._member(request, part) or tokens.refuse()
         cohort = member.cohort
         if part in member.checksums and not member.dismissal:  # A repeat is only compared.
-            checksum = await bodies.receive(request, connection, len, member.upload_limits[part])
+            checksum = await bodies.checksum(request, connection, member.upload_limits[part])
         elif cohort and member.is_due(Step.SUBMIT):
             checksum = await self._receive(request, cohort, member, part)
         else:
             checksum = None
         if member.dismissal or checksum is None or checksum != member.checksums.get(part):
             member.drop("it uploaded out of turn")
-            _refuse_token()
+            tokens.refuse()
         return bodies.reply(pb.Empty())
 
     async def _receive(
@@ -159,19 +157,13 @@ class SecureProtocol:
     ) -> int:
         """Returns the body's checksum. It is kept only if the cohort still waits for it."""
         spool, limit = cohort.round.spools.new(), member.upload_limits[part]
+        connection = self._state.connection(request)
         try:
-            checksum = await bodies.receive(
-                request, self._state.connection(request), spool.write, limit
-            )
-            spool.wait_for_server()  # The step's deadline bounds how long it stays.
-            if bodies.is_gzipped(request):
-                await cohort.round.in_worker(
-                    lambda: spool.replace(bodies.inflated(spool.read(), limit))
-                )
+            checksum = await bodies.spool_upload(request, connection, cohort.round, spool, limit)
             if member.is_due(Step.SUBMIT) and part not in member.checksums:
                 member.spools[part], member.checksums[part] = spool, checksum
         except RoundClosedError:
-            _refuse_token()
+            tokens.refuse()
         except web.HTTPClientError:
             member.drop("it sent a malformed upload")
             raise
@@ -190,8 +182,7 @@ class SecureProtocol:
         return bodies.reply(self._operation(member, step, member.results.get(step)))
 
     async def _abort(self, request: web.Request) -> web.Response:
-        connection, limit = self._state.connection(request), self._state.limits.message_bytes
-        await bodies.read_message(request, connection, pb.Empty, limit)
+        await self._state.read_message(request, pb.Empty)
         # A device that still waits for a cohort has no other token than its assignment's.
         member = self._member(request, "authorization") or self._caller(request, "secure client")
         member.drop("it gave up")
@@ -236,10 +227,10 @@ class SecureProtocol:
         """Returns the member that a start call stands for, who is new unless it is a repeat."""
         id = self._signer.subject("authorization", request.match_info["token"])
         round, aggregation = self._state.round, request.match_info["aggregation"]
-        is_open = round and id and id[: -keys.TOKEN_DIGITS] == aggregation == round.id
+        is_open = round and id and id[: -tokens.TOKEN_DIGITS] == aggregation == round.id
         if round and round.secure and id and is_open and id not in self._members:
             if self._lobby is None or self._lobby.round is not round:
-                self._lobby = Lobby(self._state, round, self._spawn, self._most)
+                self._lobby = Lobby(self._state, round, self._most)
             limits = {"masked": round.secure.masked_limit, "plain": round.secure.plain_limit}
             member = self._members[id] = Member(id, self._device(request, id), limits)
             self._recent.append(member)
@@ -249,16 +240,16 @@ class SecureProtocol:
     def _caller(self, request: web.Request, purpose: str) -> Member:
         """Returns the member whose token and aggregation are in a call's path."""
         member, aggregation = self._member(request, purpose), request.match_info["aggregation"]
-        if member and member.id[: -keys.TOKEN_DIGITS] == aggregation:
+        if member and member.id[: -tokens.TOKEN_DIGITS] == aggregation:
             return member
         round = self._state.round
         if round and round.secure and round.id == aggregation:
-            _refuse_token()
+            tokens.refuse()
         raise web.HTTPNotFound(text="There is no such secure aggregation, or its round is closed.")
 
     def _member(self, request: web.Request, purpose: str) -> Member | None:
         token, round = request.match_info["token"], self._state.round
-        id = token[: -keys.TOKEN_DIGITS]
+        id = token[: -tokens.TOKEN_DIGITS]
         member, device = self._members.get(id), self._device(request, id)
         if member:
             is_own = member.device == device and self._signer.subject(purpose, token)
@@ -269,18 +260,9 @@ class SecureProtocol:
         return None
 
     def _device(self, request: web.Request, id: str) -> str:
-        return self._state.client(request) or keys.digest(id)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        return self._state.client(request) or tokens.digest(id)
 
 
-def _is_late_help(member: Member, step: Step) -> bool:
+def _is_late_unmask(member: Member, step: Step) -> bool:
     """Whether an included device sends its shares after the cohort has done without them."""
     return step == Step.UNMASK and member.step == Step.SUBMIT and Step.SUBMIT in member.results
-
-
-def _refuse_token() -> NoReturn:
-    raise web.HTTPUnauthorized(text=_BAD_TOKEN)

@@ -7,8 +7,6 @@ import asyncio
 import dataclasses
 import enum
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
 
 from google.protobuf.message import Message
 
@@ -24,8 +22,6 @@ clock = time.monotonic
 
 _TICK_SECONDS = 0.02
 _CLOSED = "its round is closed"
-
-Spawn = Callable[[Coroutine[Any, Any, None]], None]
 
 
 class Step(enum.IntEnum):
@@ -137,7 +133,7 @@ class Cohort:
                 )
             # Any `threshold` answers would do, but each further one is a check on the others.
             await self._collect(Step.UNMASK)
-            on_stored(await self._store(list(included.values())))
+            await self.round.in_worker(on_stored, await self._store(list(included.values())))
 
     async def _collect(self, step: Step) -> None:
         """Takes a step's messages until all have come or its time is up, and drops the silent."""
@@ -159,13 +155,8 @@ class Cohort:
         members = list(self.live.values())
         sizes = [member.sizes for member in members]
         for place, reason in (await self.round.in_worker(self.secure.find_outliers, sizes)).items():
-            self.refuse(reason)
+            self._state.report_invalid(self.round, reason)
             members[place].dismiss(f"its update is invalid: {reason}")
-
-    def refuse(self, reason: str) -> None:
-        """Reports an update that failed a check."""
-        self._state.health.rejected(reason)
-        self._state.log.warn("invalid", f"Round {self.round.number} refused an upload: {reason}.")
 
     async def _store(self, included: list[Member]) -> str:
         keys = await self.round.in_worker(self.exchange.close_responses)
@@ -187,18 +178,18 @@ class Cohort:
 class Lobby:
     """Where a round's devices wait for a cohort. It starts one as soon as it has enough."""
 
-    def __init__(self, state: ServerState, round: OpenRound, spawn: Spawn, most: int) -> None:
+    def __init__(self, state: ServerState, round: OpenRound, most: int) -> None:
         assert round.secure is not None
-        self._state, self.round, self._secure, self._spawn = state, round, round.secure, spawn
+        self._state, self.round, self._secure = state, round, round.secure
         by_disk = state.limits.waiting_bytes // round.secure.cohort_bytes
         self._most_cohorts = max(min(by_disk, most // round.secure.size), 1)
         self._waiting: list[Member] = []
         self._cohorts: list[Cohort] = []
         self._last_arrival = 0.0
-        spawn(self._watch())
+        state.spawn(self._watch())
 
     def admit(self, member: Member) -> None:
-        self._tidy()
+        self._prune()
         busy = [*self._waiting, *(each for c in self._cohorts for each in c.live.values())]
         if member.device in self._secure.counted or any(m.device == member.device for m in busy):
             member.dismiss("its key has already taken part in this round")
@@ -217,7 +208,7 @@ class Lobby:
 
     def _review(self) -> None:
         """Starts a full cohort. Once devices stop coming, starts a short one or dismisses them."""
-        self._tidy()
+        self._prune()
         secure, count = self._secure, len(self._waiting)
         can_start = self.round.inbox.has_room and len(self._cohorts) < self._most_cohorts
         is_idle = count and clock() - self._last_arrival >= secure.settings.step_timeout
@@ -225,7 +216,7 @@ class Lobby:
             cohort = Cohort(self._state, self.round, secure, self._waiting)
             self._waiting = []
             self._cohorts.append(cohort)
-            self._spawn(self._run(cohort))
+            self._state.spawn(self._run(cohort))
         elif is_idle:
             if can_start:
                 self._state.health.cohort_ended("not_formed")
@@ -237,7 +228,7 @@ class Lobby:
             self._dismiss_all("no cohort could be formed")
 
     def _is_worth_starting(self, count: int) -> bool:
-        """Whether a short cohort can finish, and leaves no rest of the goal too small for one."""
+        """Whether a short cohort can finish, and what the goal then lacks could fill another."""
         under_way = sum(len(each.live) for each in self._cohorts if each.step != Step.UNMASK)
         rest, fewest = self.round.inbox.room - under_way - count, self._secure.fewest
         return count >= fewest and (self._secure.settings.has_deadline or not 0 < rest < fewest)
@@ -246,8 +237,8 @@ class Lobby:
         await cohort.run()
         self._cohorts.remove(cohort)
 
-    def _tidy(self) -> None:
-        # One that has come lately need not have polled yet.
+    def _prune(self) -> None:
+        """Removes the waiting devices that were dismissed, or have stopped polling."""
         oldest = self._last_arrival - self._secure.settings.step_timeout
         for member in self._waiting:
             if member.last_seen < oldest:

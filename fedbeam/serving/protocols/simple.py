@@ -9,29 +9,28 @@ Tokens are signed, not stored. A device that holds one therefore takes no room f
 import asyncio
 import dataclasses
 import re
-from typing import TypeVar
 
 import cachetools
 from aiohttp import web
-from google.protobuf.message import Message
 
 from fedbeam.clients import protocol
 from fedbeam.errors import DataError, RoundClosedError, StorageError, UsageError
 from fedbeam.protos import devices_pb2 as pb
 from fedbeam.runs import paths
-from fedbeam.serving import bodies, keys
+from fedbeam.serving import bodies, tokens
 from fedbeam.serving.app import ServerState
 from fedbeam.serving.open_round import Inbox, OpenRound, upload_name
-from fedbeam.serving.participants import NEEDS_NAME
 from fedbeam.serving.spools import Spool
 
-Kind = TypeVar("Kind", bound=Message)
+NEEDS_NAME = (
+    "has --max-participations, and can count a device only by the name of its key. Write each "
+    "line of the --api-key-file as KEY NAME."
+)
 
 _DOWNLOAD = "/files/{key}/{form:plain|gzip}/{name:.+}"
 _LONGEST_RETRY = 365 * 24 * 3600
 _ASSIGNMENT_SECONDS = 600
 _SESSION = re.compile(r"[!-~]{1,256}")
-_BAD_TOKEN = "The token is unknown, used or expired."
 _CLOSED = "There is no such aggregation, or its round is closed."
 
 
@@ -72,7 +71,7 @@ class SimpleProtocol:
     """The handlers of the protocol's calls. Only the event loop's thread runs them."""
 
     def __init__(
-        self, state: ServerState, signer: keys.Signer, population: str, retry_seconds: float
+        self, state: ServerState, signer: tokens.Signer, population: str, retry_seconds: float
     ) -> None:
         if not (isinstance(retry_seconds, int | float) and 0 <= retry_seconds < _LONGEST_RETRY):
             raise UsageError(
@@ -111,7 +110,7 @@ class SimpleProtocol:
         await self._read(request, pb.EligibilityEvalTaskRequest)
         response = pb.EligibilityEvalTaskResponse(
             task_assignment_forwarding_info=self._forwarding(request),
-            session_id=keys.new_token(),
+            session_id=tokens.new_token(),
             no_eligibility_eval_configured=pb.Empty(),
             retry_window_if_accepted=self._retry_window,
             retry_window_if_rejected=self._retry_window,
@@ -167,16 +166,16 @@ class SimpleProtocol:
     async def _upload(self, request: web.Request) -> web.Response:
         slot = self._slot(request, self._signer.subject("resource", request.match_info["resource"]))
         if slot is None:
-            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+            tokens.refuse()
         if slot.wants_upload and (round := self._open_round(slot.id)):
             checksum = await self._receive_upload(request, round, slot)
         elif slot.checksum is None:
-            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+            tokens.refuse()
         else:  # A repeat, whose bytes are only compared.
             connection = self._state.connection(request)
-            checksum = await bodies.receive(request, connection, len, slot.upload_limit)
+            checksum = await bodies.checksum(request, connection, slot.upload_limit)
         if checksum != slot.checksum:
-            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+            tokens.refuse()
         return bodies.reply(pb.Empty())
 
     async def _receive_upload(self, request: web.Request, round: OpenRound, slot: _Slot) -> int:
@@ -184,16 +183,13 @@ class SimpleProtocol:
         connection, limit = self._state.connection(request), round.upload_limit
         spool = round.spools.new()
         try:
-            checksum = await bodies.receive(request, connection, spool.write, limit)
-            spool.wait_for_server()
-            if bodies.is_gzipped(request):
-                await round.in_worker(lambda: spool.replace(bodies.inflated(spool.read(), limit)))
+            checksum = await bodies.spool_upload(request, connection, round, spool, limit)
             spool.wait_for_device()
             if slot.wants_upload:
                 slot.spool, slot.checksum = spool, checksum
                 self._slots[slot.id] = slot  # A long upload may have outlasted its entry.
         except RoundClosedError:
-            raise web.HTTPUnauthorized(text=_BAD_TOKEN) from None
+            tokens.refuse()
         finally:
             if slot.spool is not spool:
                 spool.release()
@@ -224,10 +220,7 @@ class SimpleProtocol:
         elif spool is None:
             raise web.HTTPBadRequest(text="No whole upload has arrived for this token.")
         elif not spool.is_kept:
-            refusal = (
-                web.HTTPUnauthorized,
-                "The upload waited too long for its submit.",
-            )
+            refusal = (web.HTTPUnauthorized, "The upload waited too long for its submit.")
         else:
             spool.wait_for_server()
             try:
@@ -239,7 +232,7 @@ class SimpleProtocol:
             except RoundClosedError as error:
                 refusal = (web.HTTPNotFound, str(error))
             except DataError as error:
-                self._state.log.warn("invalid", f"Round {round.number} refused an upload: {error}.")
+                self._state.report_invalid(round, str(error))
                 refusal = (web.HTTPBadRequest, f"The update is invalid: {error}.")
             finally:
                 spool.wait_for_device()
@@ -252,8 +245,8 @@ class SimpleProtocol:
         slot = self._slot_in_path(request, "client")
         async with slot.lock:
             if slot.owns_file and await slot.inbox.find(slot.name):
-                raise web.HTTPUnauthorized(text=_BAD_TOKEN)
-            slot.refusal = slot.refusal or (web.HTTPUnauthorized, _BAD_TOKEN)
+                tokens.refuse()
+            slot.refusal = slot.refusal or (web.HTTPUnauthorized, tokens.BAD_TOKEN)
             slot.release()
         return bodies.reply(pb.Empty())
 
@@ -264,14 +257,9 @@ class SimpleProtocol:
         if not _SESSION.fullmatch(session):
             raise web.HTTPBadRequest(text="The session id is malformed.")
         task, client = self._assignments.get(session), self._state.client(request)
-        if round and client is None and self._state.participants.limit:
+        if round and client is None and round.participants.limit:
             raise web.HTTPForbidden(text=f"This key has no name. The run {NEEDS_NAME}")
-        is_done = (
-            round
-            and client
-            and (round.has_counted(client) or self._state.participants.refusal(client))
-        )
-        if task is None and round and round.inbox.has_room and not is_done:
+        if task is None and round and round.has_place_for(client):
             task = self._assignments[session] = self._new_assignment(request, round, abilities)
         return task if task and (not wanted or task.task_name in wanted) else None
 
@@ -292,18 +280,19 @@ class SimpleProtocol:
             init_checkpoint=init,
             plan=pb.Resource(uri=f"{files}/{paths.PLAN}"),
             session_id=session,
-            authorization_token=self._signer.sign("authorization", round.id + keys.digest(session)),
+            authorization_token=self._signer.sign(
+                "authorization", round.id + tokens.digest(session)
+            ),
             task_name=round.task,
             federated_select_uri_info=pb.FederatedSelectUriInfo(uri_template=slices),
             aggregation_info=None if round.secure else pb.Empty(),
             secure_aggregation_info=round.secure.promise if round.secure else None,
         )
 
-    async def _read(self, request: web.Request, kind: type[Kind]) -> Kind:
+    async def _read(self, request: web.Request, kind: type[bodies.Kind]) -> bodies.Kind:
         if request.match_info.get("population", self._population) != self._population:
             raise web.HTTPNotFound(text="This server has no such population.")
-        connection, limit = self._state.connection(request), self._state.limits.message_bytes
-        return await bodies.read_message(request, connection, kind, limit)
+        return await self._state.read_message(request, kind)
 
     def _forwarding(self, request: web.Request) -> pb.ForwardingInfo:
         return pb.ForwardingInfo(target_uri_prefix=self._state.own_url(request))
@@ -329,8 +318,8 @@ class SimpleProtocol:
     def _slot_in_path(self, request: web.Request, purpose: str) -> _Slot:
         aggregation = request.match_info["aggregation"]
         slot = self._slot(request, self._signer.subject(purpose, request.match_info["token"]))
-        if slot and slot.id == aggregation + slot.id[-keys.TOKEN_DIGITS :]:
+        if slot and slot.id == aggregation + slot.id[-tokens.TOKEN_DIGITS :]:
             return slot
         if self._open_round(aggregation):
-            raise web.HTTPUnauthorized(text=_BAD_TOKEN)
+            tokens.refuse()
         raise web.HTTPNotFound(text=_CLOSED)

@@ -4,13 +4,16 @@ import hashlib
 import hmac
 import re
 import secrets
+from typing import NoReturn
+
+from aiohttp import web
 
 TOKEN_DIGITS = 40
+BAD_TOKEN = "The token is unknown, used or expired."
 
 
-def matches(given: str, secret: str) -> bool:
-    """Whether a device's text is the secret. The time taken gives no hint of it."""
-    return given.isascii() and hmac.compare_digest(given, secret)
+def refuse() -> NoReturn:
+    raise web.HTTPUnauthorized(text=BAD_TOKEN)
 
 
 def new_token() -> str:
@@ -18,7 +21,7 @@ def new_token() -> str:
 
 
 def digest(text: str) -> str:
-    """Returns a name of a token's form, which gives no hint of the text."""
+    """Returns a hash of the text, as long as a token."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:TOKEN_DIGITS]
 
 
@@ -40,4 +43,5 @@ class Signer:
     def subject(self, purpose: str, token: str) -> str | None:
         """Returns the subject of a valid token."""
         subject = token[:-TOKEN_DIGITS]
-        return subject if token.isascii() and matches(token, self.sign(purpose, subject)) else None
+        is_valid = token.isascii() and hmac.compare_digest(token, self.sign(purpose, subject))
+        return subject if is_valid else None
