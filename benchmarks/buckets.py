@@ -53,16 +53,25 @@ def buckets(scratch: pathlib.Path) -> Iterator[Row]:
             yield Row("Its CPU for each upload", figure, "1.5x", ratio <= 1.5)
 
             uploads.write_all({path: files[path][:-1] for path in list(files)[::100]})
+            store.folder("few").write_all(dict(list(files.items())[:10]))
             with cloud.proxy(store) as proxy:
-                slow = proxy.store.folder("uploads")
-                limit, _ = _time_round(model, slow, proxy.store.folder)
-                proxy.configure(delay=DELAY)
-                delayed, _ = _time_round(model, slow, proxy.store.folder)
-                requests = proxy.configure()["requests"] / REPEATS
-            figure = f"{delayed / limit:.2f}x the time, in {requests:,.0f} requests"
+                (few, limit), (few_delayed, delayed) = (
+                    _time_behind(proxy, delay, model) for delay in (0, DELAY)
+                )
+            fixed = few_delayed - few
             measure = f"With 1% bad uploads, {DELAY * 1000:g} ms of latency against none"
-            yield Row(measure, figure, "1.3x", delayed <= 1.3 * limit)
+            yield Row(measure, f"{delayed / limit:.2f}x the time", "1.3x", delayed <= 1.3 * limit)
+            ratio = (delayed - fixed) / limit
+            measure = f"The same, less the {duration(fixed)} that latency adds to a round of 10"
+            yield Row(measure, f"{ratio:.2f}x the time", "1.3x", ratio <= 1.3)
         local.delete("")
+
+
+def _time_behind(proxy: cloud.Proxy, delay: float, model: dict) -> list[float]:
+    """Returns the seconds of a round of the few uploads, and of them all."""
+    proxy.configure(delay=delay)
+    folder = proxy.store.folder
+    return [_time_round(model, folder(name), folder)[0] for name in ("few", "uploads")]
 
 
 def _time_round(model: dict, uploads: Folder, run_folder) -> tuple[float, float]:
@@ -73,6 +82,7 @@ def _time_round(model: dict, uploads: Folder, run_folder) -> tuple[float, float]
         began = time.perf_counter(), time.process_time()
         fedbeam.run_round(run, 1, uploads)
         times.append((time.perf_counter() - began[0], time.process_time() - began[1]))
+        run.delete("")  # The emulator slows with each object that it holds.
     return tuple(np.min(times, axis=0))
 
 

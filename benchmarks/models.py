@@ -13,12 +13,11 @@ import numpy as np
 import safetensors.numpy
 
 import fedbeam
-from benchmarks import flower, light_clients
+from benchmarks import analytics, flower, light_clients
 from benchmarks.timing import (
     PEERS_PYTHON,
     REPEATS,
     Row,
-    best,
     command,
     duration,
     peak_memory,
@@ -74,13 +73,22 @@ def model_updates(scratch: pathlib.Path) -> Iterator[Row]:
 def cold_start(scratch: pathlib.Path) -> Iterator[Row]:
     """A small round as a scheduler runs it, in a new process."""
     model, files = _random_uploads(scratch / "uploads", 20, shape=(20, 25))
-    runs = [_start(scratch / f"{n}", model, files) for n in range(5)]
-    ours = min(seconds(lambda run=run: command(FEDBEAM, "round", run)) for run in runs)
-    bare = best(lambda: command(sys.executable, "-c", "import apache_beam"), len(runs))
-    figure = (
-        f"{ours / bare:.2f} times `import apache_beam` ({duration(ours)} against {duration(bare)})"
-    )
-    yield Row("A cold `fedbeam round` of a small model", figure, "1.3", ours < 1.3 * bare)
+    times: dict[str, list[float]] = {"model": [], "query": [], "bare": []}
+    for number in range(5):
+        query = analytics.start_run(scratch / f"query-{number}")
+        analytics.write_reports(query / "uploads" / "000001", np.arange(2000).reshape(20, 100))
+        commands = {
+            "model": (FEDBEAM, "round", _start(scratch / f"{number}", model, files)),
+            "query": (FEDBEAM, "round", query),
+            "bare": (sys.executable, "-c", "import apache_beam"),
+        }
+        for name, words in commands.items():
+            times[name].append(seconds(lambda words=words: command(*words)))
+    bare = min(times.pop("bare"))
+    for kind, ours in ((kind, min(each)) for kind, each in times.items()):
+        both = f"{duration(ours)} against {duration(bare)}"
+        figure = f"{ours / bare:.2f} times `import apache_beam` ({both})"
+        yield Row(f"A cold `fedbeam round` of a small {kind}", figure, "1.3", ours < 1.3 * bare)
 
 
 def round_beside_flower(
