@@ -1,5 +1,6 @@
 """An upload's tensors, whatever format the upload has."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Protocol
@@ -43,9 +44,17 @@ class UploadReader:
         limit: int = NO_LIMIT,
         columns: Mapping[str, TensorSpec] | None = None,
     ) -> None:
-        self._limit, self._columns = limit, columns
-        self._checkpoints, self._safetensors = CheckpointReader(tensors), SafetensorsReader(tensors)
-        self._reports = fcv1.ReportReader()
+        self._tensors, self._limit, self._columns = tensors, limit, columns
+        self._checkpoints = CheckpointReader(tensors)
+
+    # These are made on first use, so that a round of checkpoints runs none of their code.
+    @functools.cached_property
+    def _safetensors(self) -> SafetensorsReader:
+        return SafetensorsReader(self._tensors)
+
+    @functools.cached_property
+    def _reports(self) -> fcv1.ReportReader:
+        return fcv1.ReportReader()
 
     def open(self, stored: Buffer | DataError) -> Update:
         """Returns an upload's update. Any gzip comes off, and then the content picks the format.
