@@ -4,7 +4,7 @@ import itertools
 import os
 import pathlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ QUERY = {
 }
 
 
-def write_reports(folder: pathlib.Path, numbers: np.ndarray) -> None:
+def write_reports(folder: pathlib.Path, numbers: Iterable[np.ndarray]) -> None:
     """Writes a report for each row of key numbers."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
@@ -86,8 +86,18 @@ def baseline(folder: pathlib.Path) -> pa.Table:
 
 
 def analytics(scratch: pathlib.Path) -> Iterator[Row]:
+    random = np.random.default_rng(0)
+    numbers = random.zipf(1.16, (REPORTS, ROWS)) % 10_000_000
+    yield from _compare(scratch / "even", numbers, f"{ROWS} rows")
+    # Real reports differ in length, and so have few headers in common.
+    sizes = random.integers(1, 2 * ROWS, REPORTS)
+    uneven = np.split(np.resize(numbers, sizes.sum()), sizes.cumsum()[:-1])
+    yield from _compare(scratch / "uneven", uneven, f"1 to {2 * ROWS - 1} rows")
+
+
+def _compare(scratch: pathlib.Path, numbers: Iterable[np.ndarray], rows: str) -> Iterator[Row]:
     uploads = scratch / "reports"
-    write_reports(uploads, np.random.default_rng(0).zipf(1.16, (REPORTS, ROWS)) % 10_000_000)
+    write_reports(uploads, numbers)
     runs = (start_run(scratch / f"run-{n}") for n in itertools.count())
     times: dict[str, list[tuple[float, float]]] = {"ours": [], "theirs": []}
     for run in itertools.islice(runs, REPEATS + 2):  # In turns, so that both meet the same load.
@@ -99,7 +109,7 @@ def analytics(scratch: pathlib.Path) -> Iterator[Row]:
             times[side].append((time.perf_counter() - began[0], time.process_time() - began[1]))
     assert len(fedbeam.load_result(run)["key"]) == len(done)
     (ours, our_cpu), (theirs, their_cpu) = (np.min(each[1:], axis=0) for each in times.values())
-    measure = f"Group-by of {REPORTS:,} reports of {ROWS} rows, {len(done):,} keys"
+    measure = f"Group-by of {REPORTS:,} reports of {rows}, {len(done):,} keys"
     yield speedup(measure, ours, theirs, "Python and Arrow", 2)
     yield Row("The same, in CPU time", f"{duration(our_cpu)} against {duration(their_cpu)}")
 
