@@ -219,6 +219,7 @@ def test_each_round_has_the_parameters_and_only_its_own_rows(tmp_path):
         ("epsilon", np.nan, "epsilon is not one number"),
         ("epsilon", 0.0, "epsilon is 0.0"),
         ("delta", 1.0, "delta is 1.0"),
+        ("delta", 1e-300, "must be from 1e-200"),
         ("max_groups_contributed", 0, "whole number above 0"),
         ("key", np.array([b"a", b"b", b"a"], object), "repeats a value"),
         ("key_names", np.array([b"other"], object), "key_names"),

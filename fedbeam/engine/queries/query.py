@@ -287,7 +287,7 @@ def _read_privacy(table: Table, config: _Config, named: dict[str, str], state: T
     if not epsilon >= _MIN_EPSILON:
         raise PlanError(f"its epsilon is {epsilon}, and must be at least {_MIN_EPSILON:g}")
     if not _MIN_DELTA <= delta < 1:
-        raise PlanError(f"its delta is {delta}, and must be above 0 and below 1")
+        raise PlanError(f"its delta is {delta}, and must be from {_MIN_DELTA:g} to below 1")
     max_groups = _count(state, named[MAX_GROUPS]) if table.keys else 1
     domain = _read_domain(table.keys, named, state) if KEY_NAMES in named else ()
     mode: Mode = "selection" if table.minimum else "closed" if domain else "open"
