@@ -30,8 +30,8 @@ from fedbeam.runs.config import RoundConfig
 from fedbeam.runs.history import RoundResult
 from fedbeam.runs.run import Run
 from fedbeam.runs.uploads import client_name, list_uploads
-from fedbeam.steps.check import Source
 from fedbeam.steps.round import open_config
+from fedbeam.steps.sources import Source
 from fedbeam.steps.spending import require_budget
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.transforms.simulate import SimulateClients

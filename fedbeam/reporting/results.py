@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.compression import Buffer
+from fedbeam.engine.plans import open_plan
 from fedbeam.engine.plans.query import QueryPlan
 from fedbeam.engine.queries.query import Table
 from fedbeam.errors import FedbeamError, RunError, UsageError
@@ -23,7 +24,6 @@ from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import paths
 from fedbeam.runs.history import read_savepoint, select_savepoints
 from fedbeam.runs.run import Run
-from fedbeam.steps.tasks import load_plan
 from fedbeam.storage import Location, StorageOptions
 from fedbeam.text import counted, spreadsheet_text
 
@@ -37,8 +37,7 @@ class Result:
     round: int
     outputs: dict[str, Column]
     """In the plan's order. A dense output keeps its shape."""
-    tables: list[Table]
-    """The query's tables. There are none if a result graph made the outputs."""
+    plan: QueryPlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +136,8 @@ def read_result(run: Run, round: int | None) -> Result:
     (number,) = select_savepoints(run, round)
     if number == 0:
         raise RunError(f"Round 0 of {run} has no result. Run a round, and read that one.")
-    plan = load_plan(run, run.commit(number).config)
+    # Not `load_plan`, whose module imports every kind of task and would slow `status` down.
+    plan = open_plan(run.read_task(config=run.commit(number).config))
     assert isinstance(plan, QueryPlan)
     saved = open_upload(read_savepoint(run, number))
     names = [name for name in plan.form.outputs if name in saved.specs]
@@ -155,15 +155,13 @@ def read_result(run: Run, round: int | None) -> Result:
             outputs[name] = columns.join_contents([saved.contents[name]], spec.dtype)
         else:
             outputs[name] = saved.tensor(name)
-    # What a result graph saves under an output's name may be anything.
-    return Result(number, outputs, [] if plan.has_result_graph else list(plan.form.tables))
+    return Result(number, outputs, plan)
 
 
 def largest_groups(run: Run, round: int, count: int) -> list[LargestGroups]:
     """Returns the `count` largest groups of each table of a round that this run committed."""
     result, commit = read_result(run, round), run.commit(round)
-    plan = load_plan(run, commit.config)
-    assert isinstance(plan, QueryPlan)
+    plan = result.plan
     try:
         parameters = run.read(commit.inputs[paths.INTERMEDIATE])
     except FedbeamError:  # That file is private and may have expired, so make it again.
@@ -207,14 +205,15 @@ def _largest(
         above, level = np.flatnonzero(values > least), np.flatnonzero(values == least)
         ranked = sorted([*above, *level[:count]], key=lambda row: (-values[row].item(), row))
         rows = np.array(ranked[:count], int)
-    cells = [map(_plain, columns.to_array(each.take(rows)).tolist()) for each in found.values()]
+    # Not Arrow's `take`, whose module is slow to import.
+    cells = [[each[row : row + 1].tolist()[0] for each in found.values()] for row in rows]
     noises = table.calibration.sums if table.calibration else ()
     return LargestGroups(
         round=round,
         groups=size,
         keys=[name for name in found if name not in sums],
         sums=sums,
-        rows=list(map(list, zip(*cells, strict=True))),
+        rows=[list(map(_plain, row)) for row in cells],
         noise={
             field.output.name: ColumnNoise(each.mechanism, each.stddev, each.threshold)
             for field, each in zip(table.sums, noises, strict=False)
@@ -245,7 +244,9 @@ def _figure(value: float) -> str:
 def pick_table(result: Result, column: str | None) -> dict[str, Column]:
     """Returns the outputs that go into one file: all, or those of the table with this column."""
     flat = {n: c.ravel() if isinstance(c, np.ndarray) else c for n, c in result.outputs.items()}
-    grouped = [[spec.name for spec in t.outputs] for t in result.tables if not t.is_dense]
+    # What a result graph saves under an output's name may be anything.
+    known = () if result.plan.has_result_graph else result.plan.form.tables
+    grouped = [[spec.name for spec in t.outputs] for t in known if not t.is_dense]
     by_size: dict[int, list[str]] = {}
     for name in (name for name in flat if not any(name in names for names in grouped)):
         by_size.setdefault(len(flat[name]), []).append(name)

@@ -28,7 +28,7 @@ from fedbeam.serving.protocols.secure import plan_routes
 from fedbeam.serving.protocols.simple import NEEDS_NAME
 from fedbeam.serving.secure_round import STEP_TIMEOUT, CohortSettings, check_size
 from fedbeam.serving.server import DeviceServer, Routes
-from fedbeam.steps.check import Source
+from fedbeam.steps.sources import Source
 from fedbeam.storage import Location, StorageOptions, with_options
 
 _LOG = logging.getLogger(__name__)

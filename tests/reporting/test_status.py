@@ -158,11 +158,14 @@ def test_wrong_requests_are_explained(trained, cli, flags, status, message):
     assert message in done.err
 
 
-def test_looking_loads_neither_tensorflow_nor_beam(trained):
+def test_looking_loads_neither_tensorflow_nor_beam(trained, tmp_path):
+    analytics.run_query(tmp_path, [analytics.words(a=1)])
     upload, plan = trained / "uploads" / "000001" / "client-0.ckpt", trained / "plan.pb"
     script = f"""
 import sys
 from fedbeam.cli import run
+assert run(["status", "{tmp_path}"]) == 0
+assert not {{"ml_dtypes", "pyarrow.compute"}} & set(sys.modules)
 for flags in ([], ["--round", "3"], ["--round", "2", "--outliers"]):
     assert run(["status", "{trained}", *flags]) == 0
 assert run(["inspect", "{upload}", "--plan", "{plan}"]) == 0
