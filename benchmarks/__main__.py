@@ -20,6 +20,7 @@ SUITES = {
     "huge": ("scaling", TFF),
     "commands": ("commands", TFF),
     "buckets": ("buckets", CURRENT, PEERS),
+    "long_listing": ("listing", CURRENT),
     "secure_cohort": ("secure", CURRENT, PEERS),
     "secure_masks": ("secure", CURRENT),
     "analytics": ("analytics", CURRENT),

@@ -28,7 +28,7 @@ from tests.support import cloud, plans
 DELAY = 0.03
 # What an emulator cannot tell, the sizing table assumes.
 START_UP_SECONDS = 120
-LISTING_SECONDS_PER_UPLOAD = 0.1 / 1000
+LISTING_SECONDS_PER_UPLOAD = 0.025 / 1000
 BYTES_PER_CORE_SECOND = 250e6
 FOLD_SECONDS_AIMED_AT = 60
 
@@ -122,7 +122,7 @@ def sizing() -> None:
         fold, merge = max(costs.fold_per_upload, transfer), costs.merge_per_shard + transfer + DELAY
         print(f"{label}: {costs}; even at {START_UP_SECONDS / fold:,.0f} clients")
         for clients in (10**4, 10**5, 10**6, 10**7):
-            shards = math.ceil(clients / _shard_size(clients, None))
+            shards = math.ceil(clients / _shard_size(clients, clients, None))
             serial = clients * (listing + LISTING_SECONDS_PER_UPLOAD) + shards * merge
             cores = min(math.ceil(clients * fold / FOLD_SECONDS_AIMED_AT), shards)
             alone = serial + clients * fold

@@ -167,7 +167,9 @@ def _begin(
                 require_due(run, round, listing, exclude, goal, deadline)
             if newest == config:  # Or else some uploads may be for the newer one.
                 source = run.source_name(folder)
-                return Attempt.begin(run, round, source, listing, exclude, (), inputs, config)
+                return Attempt.begin(
+                    run, round, source, listing, exclude, inputs=inputs, config=config
+                )
     except FedbeamError:
         if not run.is_committed(round):  # Or else a rival was faster, and expired its uploads.
             raise

@@ -5,9 +5,10 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, Self
 
@@ -17,10 +18,9 @@ from fedbeam.compression import NO_LIMIT
 from fedbeam.errors import StorageError, TooLargeError, UnreadableError
 from fedbeam.storage.downloader import Download, Downloader, NotDownloaded, works_here
 from fedbeam.storage.folder import Content, Folder, Kept, Listing, retried
+from fedbeam.storage.listing import Entry, list_all
 from fedbeam.storage.readahead import read_ahead
 
-Entry = tuple[str, dict[str, Any]]
-"""A name, with its size and version. A delete marker has no size, and a cut-off name neither."""
 Page = tuple[list[Entry], Any]
 """Some entries, and the token for the next ones if there are more."""
 
@@ -50,6 +50,8 @@ class BucketFolder(Folder, abc.ABC):
     # A busy bucket refuses requests as a matter of course, and a round may make millions.
     attempts: ClassVar[int] = 9
     page_size: ClassVar[int]
+    start_parameter: ClassVar[str]
+    """What tells a listing where to start."""
     sign_in: ClassVar[str]
     variables: ClassVar[tuple[str, ...]]
     """How the environment variables that give its address and credentials begin."""
@@ -110,7 +112,9 @@ class BucketFolder(Folder, abc.ABC):
 
     @retried
     def list(self, path: str = "") -> Listing:
-        return {name: info.get("size") for name, info in self._entries(path, "")}
+        if self.old_versions:  # Such a listing cannot start after a name.
+            return {name: info.get("size") for name, info in self._entries(path, "")}
+        return list_all(functools.partial(self._pages, path, ""))
 
     @retried
     def children(self, path: str = "") -> set[str]:
@@ -171,10 +175,16 @@ class BucketFolder(Folder, abc.ABC):
         return found
 
     def _entries(self, path: str, delimiter: str) -> Iterator[Entry]:
-        prefix, token = f"{self._name(path)}/".removeprefix("/"), None
+        return itertools.chain.from_iterable(self._pages(path, delimiter))
+
+    def _pages(self, path: str, delimiter: str, after: str = "") -> Iterator[Sequence[Entry]]:
+        prefix = f"{self._name(path)}/".removeprefix("/")
+        token = {self.start_parameter: prefix + after} if after else None
         while True:
             entries, token = self._page(path, prefix, delimiter, token)
-            yield from ((name[len(prefix) :], info) for name, info in entries)
+            named = ((name[len(prefix) :], info) for name, info in entries)
+            # GCS starts at the name, and S3 after it.
+            yield [entry for entry in named if not after or entry[0] != after]
             if not token:
                 return
 

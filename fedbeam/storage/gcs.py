@@ -12,9 +12,10 @@ from google.auth.exceptions import DefaultCredentialsError
 
 from fedbeam.compat.gcsfs import GcsFileSystem
 from fedbeam.errors import UnreadableError
-from fedbeam.storage.bucket import BucketFolder, Entry, Page, collect
+from fedbeam.storage.bucket import BucketFolder, Page, collect
 from fedbeam.storage.downloader import CONNECTIONS, Download, Downloader
 from fedbeam.storage.folder import retried
+from fedbeam.storage.listing import Entry
 
 # gcsfs would wait for ever on a silent connection.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
@@ -26,6 +27,7 @@ _PLAIN_OPTIONS = {"endpoint_url", "project", "token"}
 @dataclasses.dataclass(frozen=True)
 class GcsFolder(BucketFolder):
     page_size: ClassVar[int] = 5000
+    start_parameter: ClassVar[str] = "startOffset"
     sign_in: ClassVar[str] = (
         "run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS"
     )
@@ -78,17 +80,19 @@ class GcsFolder(BucketFolder):
         # gcsfs's `find` keeps all the metadata of each object, and stops at ten million.
         versions = {"versions": "true"} if self.old_versions else {}
         fields = "name,size,generation,timeDeleted"
-        found = self._list(fields, prefix, token, delimiter=delimiter or None, **versions)
+        token = token or {}
+        found = self._list(fields, prefix, delimiter=delimiter or None, **versions, **token)
         entries: list[Entry] = [(name, {}) for name in found.get("prefixes") or ()]
         for item in found.get("items") or ():
             info = {"size": int(item.get("size", 0)), "version": item.get("generation")}
             if self.old_versions:
                 info["is_live"] = not item.get("timeDeleted")
             entries.append((item["name"], info))
-        return entries, found.get("nextPageToken")
+        more = found.get("nextPageToken")
+        return entries, more and token | {"pageToken": more}
 
-    def _list(self, fields: str, prefix: str, token: str | None, **query: Any) -> dict[str, Any]:
-        query |= {"prefix": prefix, "pageToken": token, "maxResults": self.page_size}
+    def _list(self, fields: str, prefix: str, **query: Any) -> dict[str, Any]:
+        query |= {"prefix": prefix, "maxResults": self.page_size}
         fields = f"items({fields}),prefixes,nextPageToken"
         return self._fs.call("GET", "b/{}/o", self.bucket, json_out=True, fields=fields, **query)
 
@@ -104,7 +108,7 @@ class GcsFolder(BucketFolder):
         while True:
             try:
                 found = self._list(
-                    "hardDeleteTime", f"{self._name(path)}/", token, softDeleted="true"
+                    "hardDeleteTime", f"{self._name(path)}/", pageToken=token, softDeleted="true"
                 )
             except (HttpError, ValueError) as error:
                 if isinstance(error, ValueError) or _status(error) == 400:

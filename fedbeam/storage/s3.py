@@ -12,9 +12,10 @@ from fsspec.config import apply_config
 
 from fedbeam.compat.s3fs import S3FileSystem
 from fedbeam.errors import UnreadableError
-from fedbeam.storage.bucket import BucketFolder, Entry, Page, collect
+from fedbeam.storage.bucket import BucketFolder, Page, collect
 from fedbeam.storage.downloader import CONNECTIONS, Download, Downloader
 from fedbeam.storage.folder import retried
+from fedbeam.storage.listing import Entry
 
 # botocore's defaults are ten connections, and retries that would multiply with ours.
 _CONFIG = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
@@ -28,6 +29,7 @@ _AMAZON = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 @dataclasses.dataclass(frozen=True)
 class S3Folder(BucketFolder):
     page_size: ClassVar[int] = 1000
+    start_parameter: ClassVar[str] = "StartAfter"
     sign_in: ClassVar[str] = "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     variables: ClassVar[tuple[str, ...]] = ("AWS_",)
 

@@ -2,13 +2,14 @@ import base64
 import gzip
 import multiprocessing
 import os
+import random
 import tracemalloc
 
 import pytest
 from google.oauth2.credentials import Credentials
 
 from fedbeam.errors import MissingFileError, StorageError, UsageError
-from fedbeam.storage import open_folder, readahead
+from fedbeam.storage import listing, open_folder, readahead
 from tests.support import cloud, cloud_runs
 
 ODD_NAMES = ["a#1", "b?generation=1", "c?versionId=1", "*", "d[1]", "d1", "e f+%41", "ü/{0}"]
@@ -144,6 +145,18 @@ def test_a_listing_goes_on_after_its_first_page(any_store, name, monkeypatch):
     with cloud.proxy(any_store) as proxy:
         assert set(proxy.store.folder(name).list()) == set(files)
         assert proxy.configure()["requests"] == 3
+
+
+def test_a_long_listing_has_each_name_although_it_goes_by_ranges(any_store, name, monkeypatch):
+    draw = random.Random(0)
+    stems = ["c", "c-", "c/", "c.d/", "é", "e f+", "Z"]
+    files = {f"{draw.choice(stems)}{draw.randrange(999)}": b"x" * n for n in range(60)}
+    (folder := any_store.folder(name)).write_all(files)
+    any_store.folder(f"{name}2").write("beside", b"")
+    monkeypatch.setattr(type(folder), "page_size", 4)
+    monkeypatch.setattr(listing, "PAGES_ONE_BY_ONE", 2)
+
+    assert folder.list() == {path: len(data) for path, data in files.items()}
 
 
 def test_gzip_encoded_objects_are_read_whole(store, name):

@@ -26,3 +26,11 @@ def test_gcsfs_and_s3fs_add_no_retries_to_ours(start, monkeypatch):
             with pytest.raises(StorageError):
                 ask("f")
         assert proxy.configure()["requests"] == 4
+
+
+def test_botocore_is_spared_the_dates_of_a_listing():
+    with cloud.fake_s3() as store:
+        (folder := store.folder("task")).write(name := "<LastModified>a</LastModified>", b"1")
+
+        assert "LastModified" not in folder._call("list_objects_v2")["Contents"][0]
+        assert folder.list() == {name: 1}
