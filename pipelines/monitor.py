@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 from fedbeam.errors import RunError, StorageError
 from fedbeam.reporting.health import Health
-from fedbeam.runs import records
 from fedbeam.runs.history import RoundResult, late_uploads
 from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
-from fedbeam.runs.stalls import ROUNDS_COMPARED, Stall, commit_time, spell_duration, stall_age
+from fedbeam.runs.stalls import ROUNDS_COMPARED, commit_time, spell_duration, stall_age, write_stall
 from fedbeam.steps.spending import read_total
 from fedbeam.text import counted
 
@@ -70,7 +69,7 @@ class RoundMonitor:
             f"{counted(uploads, 'upload')}, and {needs}."
         )
         with contextlib.suppress(StorageError):
-            Stall(self._round, records.now()).write(self._run)
+            write_stall(self._run, self._round)
 
     def _open_after(self, commit: Commit) -> None:
         self._round = commit.round + 1

@@ -34,17 +34,7 @@ def add_evaluation(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def evaluation_keywords(arguments: argparse.Namespace, log: "Log | None" = None) -> dict[str, Any]:
-    """Returns the flags of `add_evaluation` as keywords, with a callback that shows each result."""
-    flags = {name: value for name, value in vars(arguments).items() if name.startswith("evaluate")}
-    show = log.evaluation if log else lambda evaluation: say(*_evaluation_lines(evaluation))
-    return flags | {
-        "evaluate": arguments.evaluate and load(arguments.evaluate),
-        "on_evaluation": show,
-    }
-
-
-def _evaluation_lines(evaluation: "Evaluation") -> list[str]:
+def evaluated_lines(evaluation: "Evaluation") -> list[str]:
     rows = [(name, metric_value(value)) for name, value in evaluation.metrics.items()]
     return [f"Round {evaluation.round} evaluated, as {evaluation.name}", *table(rows, indent="  ")]
 
@@ -67,14 +57,8 @@ class Log:
         self._event(round_lines(result), fields)
 
     def evaluation(self, evaluation: "Evaluation") -> None:
-        self._event(
-            _evaluation_lines(evaluation),
-            {
-                "round": evaluation.round,
-                "evaluation": evaluation.name,
-                "metrics": evaluation.metrics,
-            },
-        )
+        fields = {"round": evaluation.round, "evaluation": evaluation.name}
+        self._event(evaluated_lines(evaluation), fields | {"metrics": evaluation.metrics})
 
     def run(self, command: Callable[[threading.Event], object]) -> int:
         """Runs a command until it ends or is signalled to stop, and returns its exit status."""
@@ -120,8 +104,11 @@ def add_driver_flags(parser: argparse.ArgumentParser) -> None:
 
 def driver_keywords(arguments: argparse.Namespace, log: Log) -> dict[str, Any]:
     """Returns the flags of `watch` or `serve` as keywords, with callbacks that write to the log."""
-    flags = keywords(arguments, "log_format") | evaluation_keywords(arguments, log)
-    return flags | {"on_round": log.round}
+    return keywords(arguments, "log_format") | {
+        "evaluate": arguments.evaluate and load(arguments.evaluate),
+        "on_round": log.round,
+        "on_evaluation": log.evaluation,
+    }
 
 
 def add_tensorboard(parser: argparse.ArgumentParser) -> None:

@@ -45,7 +45,7 @@ _FOR_NOISE: _Numbers = {
     "--noise-multiplier": (float, "Z", "for a model: add noise of Z times --clip to the sum"),
     "--planned-rounds": (shared.positive, "T", "pick Z so that T more rounds spend the budget"),
 }
-_BUDGET: _Numbers = {
+BUDGET: _Numbers = {
     "--max-epsilon": (float, "E", "the budget: a round that would pass it does not run"),
     "--delta": (float, "D", "the delta at which epsilon is stated (default: 1e-6)"),
     "--max-participations": (shared.positive, "K", "the most rounds that a client may be in"),
@@ -59,11 +59,6 @@ def add_settings(parser: argparse.ArgumentParser, is_new: bool) -> tuple[Any, An
     """
     switch: Any = "store_true" if is_new else argparse.BooleanOptionalAction
 
-    def add_numbers(group: Any, numbers: _Numbers) -> None:
-        for flag, (kind, name, meaning) in numbers.items():
-            kind = _or_off(kind) if flag in _CAN_BE_OFF and not is_new else kind
-            group.add_argument(flag, type=kind, metavar=name, help=meaning)
-
     parser.add_argument(
         "--min-clients",
         required=is_new,
@@ -71,7 +66,7 @@ def add_settings(parser: argparse.ArgumentParser, is_new: bool) -> tuple[Any, An
         metavar="K",
         help="the fewest good uploads for a round; a round of one publishes that client's update",
     )
-    add_numbers(parser, _GENERAL)
+    add_numbers(parser, _GENERAL, is_new)
     parser.add_argument(
         "--outlier-factor",
         type=_or_off(float),
@@ -91,7 +86,7 @@ def add_settings(parser: argparse.ArgumentParser, is_new: bool) -> tuple[Any, An
         choices=AGGREGATES,
         help="how the deltas become one; all but the mean withstand bad clients (default: mean)",
     )
-    add_numbers(model, _FOR_MODELS)
+    add_numbers(model, _FOR_MODELS, is_new)
     model.add_argument(
         "--unweighted", action=switch, help="count clients equally, not by their examples"
     )
@@ -122,7 +117,7 @@ def add_settings(parser: argparse.ArgumentParser, is_new: bool) -> tuple[Any, An
     )
 
     privacy = parser.add_argument_group("for differential privacy")
-    add_numbers(privacy, _FOR_NOISE | _BUDGET)
+    add_numbers(privacy, _FOR_NOISE | BUDGET, is_new)
     privacy.add_argument(
         "--tied",
         nargs="*",
@@ -133,8 +128,9 @@ def add_settings(parser: argparse.ArgumentParser, is_new: bool) -> tuple[Any, An
     return model, plan
 
 
-def add_budget(group: Any) -> None:
-    for flag, (kind, name, meaning) in _BUDGET.items():
+def add_numbers(group: Any, numbers: _Numbers, is_new: bool = True) -> None:
+    for flag, (kind, name, meaning) in numbers.items():
+        kind = _or_off(kind) if flag in _CAN_BE_OFF and not is_new else kind
         group.add_argument(flag, type=kind, metavar=name, help=meaning)
 
 

@@ -13,7 +13,7 @@ from fedbeam.runs.evaluations import Evaluation
 from fedbeam.runs.history import RoundResult, read_metrics
 from fedbeam.runs.records import Commit
 from fedbeam.runs.run import Run
-from fedbeam.runs.stalls import ROUNDS_COMPARED, Stall, commit_time, spell_duration, stall_age
+from fedbeam.runs.stalls import ROUNDS_COMPARED, commit_time, read_stall, spell_duration, stall_age
 
 _FEWEST_COMPARED = 3
 _JUMP_FACTOR, _DIVISOR_FACTOR = 3.0, 1.5
@@ -40,8 +40,8 @@ def list_concerns(
 def find_stall(run: Run, commits: Sequence[Commit]) -> Iterator[Concern]:
     """Yields a concern if a driver found the open round overdue, or it is far older than usual."""
     round, times = commits[-1].round + 1, list(map(commit_time, commits))
-    age, noted = time.time() - times[-1], Stall.read(run)
-    if noted and noted.round == round:
+    age = time.time() - times[-1]
+    if read_stall(run) == round:
         cause = "and its driver found it short of uploads. Check the clients"
     elif len(times) >= _FEWEST_COMPARED and age > stall_age(times):
         cause = "over ten times as long as usual. Unless training is over, check its driver"

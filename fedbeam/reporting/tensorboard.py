@@ -21,7 +21,7 @@ from fedbeam.reporting.status import read_many
 from fedbeam.runs.evaluations import list_evaluations, read_evaluation
 from fedbeam.runs.history import committed_rounds, read_metrics
 from fedbeam.runs.run import Run
-from fedbeam.storage import Location, StorageOptions
+from fedbeam.storage import Location
 
 # An object cannot be appended to, so this bounds what each round has to send again.
 _ROUNDS_IN_A_FILE = 1000
@@ -33,10 +33,8 @@ _Callback = Callable[[Any], None]
 class EventFiles:
     """A folder of event files that follows one run."""
 
-    def __init__(
-        self, run: Location, folder: Location, *, storage_options: StorageOptions = None
-    ) -> None:
-        self._run = Run.open(run, storage_options)
+    def __init__(self, run: Location, folder: Location) -> None:
+        self._run = Run.open(run)
         self.folder = self._run.open_beside(folder)
         found = list(filter(None, map(_FILE_NAME.fullmatch, self.folder.children())))
         if any(match[1] != self._run.info.id for match in found):

@@ -1,6 +1,5 @@
 """When the open round counts as stalled, and the note that a driver leaves of it for `status`."""
 
-import dataclasses
 import datetime
 import itertools
 import statistics
@@ -18,22 +17,16 @@ _FACTOR = 10
 _UNITS = (("days", 86400), ("h", 3600), ("min", 60))
 
 
-@dataclasses.dataclass(frozen=True)
-class Stall:
-    """The last round that a driver found stalled."""
+def write_stall(run: Run, round: int) -> None:
+    run.folder.write(paths.STALL, records.dump({"round": round}), durable=False)
 
-    round: int
-    noticed_at: str
 
-    @classmethod
-    def read(cls, run: Run) -> "Stall | None":
-        try:
-            return records.load(run.folder.read(paths.STALL), cls, run.folder.locate(paths.STALL))
-        except (MissingFileError, CorruptRunError):  # It is only a hint.
-            return None
-
-    def write(self, run: Run) -> None:
-        run.folder.write(paths.STALL, records.dump(self), durable=False)
+def read_stall(run: Run) -> int | None:
+    """Returns the last round that a driver found stalled, if there is one."""
+    try:
+        return records.load(run.folder.read(paths.STALL), dict, paths.STALL).get("round")
+    except (MissingFileError, CorruptRunError):  # It is only a hint.
+        return None
 
 
 def commit_time(commit: Commit) -> float:

@@ -17,7 +17,9 @@ from fedbeam.checkpoints import Tensors
 from fedbeam.compression import Buffer
 from fedbeam.engine.aggregators.masked import require_cohort_fits
 from fedbeam.engine.plans import Plan, open_plan
+from fedbeam.engine.plans.check import check_savepoint
 from fedbeam.errors import UsageError
+from fedbeam.formats.update import read_tensors
 from fedbeam.privacy.accounting import Total
 from fedbeam.privacy.seeds import Seed
 from fedbeam.runs import changes, commits, paths, records
@@ -209,7 +211,8 @@ def _read_parameters(
             f"{plan.name} does not hold the query's numbers, such as epsilon and the bounds. "
             "Give the initial.ckpt that was compiled with it, as --checkpoint."
         )
-    return edit_state.read_state(plan, *read_source(found, "checkpoint", options))
+    tensors = read_tensors(check_savepoint(plan, *read_source(found, "checkpoint", options)))
+    return {name: tensors[name] for name in plan.state}
 
 
 def _draft_request(

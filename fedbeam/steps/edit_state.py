@@ -13,7 +13,7 @@ from fedbeam.checkpoints.tensors import require_specs, specs_of
 from fedbeam.compression import Buffer
 from fedbeam.engine.models.optimizer import Optimizer
 from fedbeam.engine.plans import Plan
-from fedbeam.errors import CheckpointError, DataError, UsageError
+from fedbeam.errors import CheckpointError, UsageError
 from fedbeam.formats import safetensors
 from fedbeam.formats.update import read_tensors
 from fedbeam.runs.config import ModelSettings
@@ -41,18 +41,6 @@ def edit_savepoint(plan: Plan, savepoint: bytes, values: Mapping[str, Any]) -> b
         tensors[name] = _to_tensor(_find(plan.state, name), value)
     _require_fit(plan, tensors)
     return checkpoints.encode({n: tensors[n] for n in plan.state}) if values else savepoint
-
-
-def read_state(plan: Plan, checkpoint: bytes, name: str) -> Tensors:
-    """Returns the plan's state from a checkpoint, or raises CheckpointError."""
-    try:
-        tensors = read_tensors(checkpoint)
-        require_specs(specs_of(tensors), plan.state.values())
-    except DataError as error:
-        raise CheckpointError(
-            f"{name} does not fit the plan: {error}. Give the one that was compiled with it."
-        ) from None
-    return {each: tensors[each] for each in plan.state}
 
 
 def differing_values(tensors: Tensors, savepoint: bytes) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     privacy.add_argument(
         "--checkpoint", metavar="C", help="its state (default: the initial.ckpt beside the plan)"
     )
-    settings.add_budget(privacy)
+    settings.add_numbers(privacy, settings.BUDGET)
     shared.add_json(parser)
     shared.add_storage_options(parser)
 

@@ -106,17 +106,10 @@ def _run_device(arguments: argparse.Namespace, log: Log, stop: threading.Event) 
 
     if arguments.insecure:
         raise UsageError("--insecure does not go with a plan, whose graph needs TLS. Leave it out.")
+    keywords = shared.keywords(arguments, "train", "name", "insecure", "log_format")
+    keywords |= {"data": _files(arguments.data), "state": arguments.state or default_folder()}
     fedbeam.run_device(
-        arguments.server,
-        arguments.population,
-        _files(arguments.data),
-        arguments.rounds,
-        api_key_file=arguments.api_key_file,
-        cafile=arguments.cafile,
-        patience=arguments.patience,
-        state=arguments.state or default_folder(),
-        clear_secure_sums=arguments.clear_secure_sums,
-        storage_options=arguments.storage_options,
+        **keywords,
         on_submit=lambda task: log.info(f"Took part in a round of {task}"),
         on_warning=log.warning,
         stop=stop,

@@ -6,12 +6,13 @@ same command runs only what is left.
 """
 
 import argparse
+from typing import Any
 
 import fedbeam
 from fedbeam.cli import arguments as shared
 from fedbeam.cli.loading import load
-from fedbeam.cli.long_running import add_evaluation, add_tensorboard, evaluation_keywords
-from fedbeam.cli.printing import note, progress_bar
+from fedbeam.cli.long_running import add_evaluation, add_tensorboard, evaluated_lines
+from fedbeam.cli.printing import note, progress_bar, say
 from fedbeam.cli.views import say_round
 
 EXAMPLE = (
@@ -57,12 +58,12 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     above_the_bar = tqdm.external_write_mode()
-    keywords = shared.keywords(arguments) | evaluation_keywords(arguments)
-    keywords |= {
+    keywords: dict[str, Any] = shared.keywords(arguments) | {
         "train": arguments.train and load(arguments.train),
+        "evaluate": arguments.evaluate and load(arguments.evaluate),
         "population": _population(arguments.population),
         "on_round": above_the_bar(say_round),
-        "on_evaluation": above_the_bar(keywords["on_evaluation"]),
+        "on_evaluation": above_the_bar(lambda evaluation: say(*evaluated_lines(evaluation))),
         "on_setback": above_the_bar(lambda text: note(*text.split("\n"))),
     }
     with progress_bar("Training", "client") as progress:
