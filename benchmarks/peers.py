@@ -1,4 +1,4 @@
-"""Times Flower, NVIDIA FLARE or the floor, in the peers' own environment.
+"""Times Flower, NVIDIA FLARE or a bare loop. The first two need the peers' environment.
 
 python -m benchmarks.peers PEER FOLDER COUNT ... prints the seconds for each count of updates.
 FOLDER holds update.npz. Each peer reads its own format from files that are made here.
@@ -17,6 +17,8 @@ import sys
 import numpy as np
 
 from benchmarks.timing import DISTINCT_BYTES, best, best_threads, repeat
+
+TILE_VALUES, SIDE_BY_SIDE = 1 << 18, 8
 
 
 def flower(tensors):
@@ -49,16 +51,26 @@ def flare(tensors, weighs=False):
     return save, add
 
 
-def floor(tensors):
-    """One flat array in each file, read into one buffer and added, with no checks."""
+def bare_loop(tensors, checks=False):
+    """Reads flat arrays side by side, a tile at a time, and adds them. It parses nothing."""
+    from fastcrc import crc32
+
     size = sum(tensor.size for tensor in tensors.values())
 
     def add(files):
-        total, buffer = np.zeros(size, "f4"), np.empty(size, "f4")
-        for path in files:
-            with open(path, "rb", buffering=0) as file:
-                file.readinto(buffer)
-            total += buffer
+        total, tile = np.zeros(size, "f4"), np.empty(TILE_VALUES, "f4")
+        for first in range(0, len(files), SIDE_BY_SIDE):
+            handles = [os.open(path, os.O_RDONLY) for path in files[first : first + SIDE_BY_SIDE]]
+            for start in range(0, size, TILE_VALUES):
+                values, part = tile[: size - start], total[start : start + TILE_VALUES]
+                for handle in handles:
+                    os.preadv(handle, [values], 4 * start)
+                    if checks:
+                        crc32.iscsi(values.view("u1").data)
+                        values.dot(values)
+                    part += values
+            for handle in handles:
+                os.close(handle)
 
     return lambda update: b"".join(tensor.tobytes() for tensor in update.values()), add
 
@@ -87,7 +99,8 @@ def bucket(url, options):
 def main(peer, folder, *counts):
     tensors = dict(np.load(f"{folder}/update.npz"))
     weighing = functools.partial(flare, weighs=True)
-    peers = {"flower": flower, "flare": flare, "flare-weighing": weighing, "floor": floor}
+    peers = {"flower": flower, "flare": flare, "flare-weighing": weighing}
+    peers |= {"bare": bare_loop, "checked": functools.partial(bare_loop, checks=True)}
     write, add = peers[peer](tensors)
     (own := pathlib.Path(folder, peer)).mkdir()
     most, size = max(map(int, counts)), sum(tensor.nbytes for tensor in tensors.values())

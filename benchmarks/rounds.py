@@ -24,7 +24,12 @@ from benchmarks.timing import (
 from benchmarks.workloads import Workload
 from tests.support.commands import FEDBEAM
 
-PEERS = {"FLARE": "flare", "Flower": "flower", "floor": "floor"}
+PEERS = {
+    "FLARE": (PEERS_PYTHON, "flare"),
+    "Flower": (PEERS_PYTHON, "flower"),
+    "bare loop": (sys.executable, "bare"),
+    "with CRC and norm": (sys.executable, "checked"),
+}
 # Each model with its label, two counts of updates, and how many times as fast we aim to be.
 MODELS = {
     "small": ("10 K parameters, 6 tensors", (2000, 20_000), {"FLARE": 1, "Flower": 4}),
@@ -53,9 +58,9 @@ def updates(scratch: pathlib.Path) -> Iterator[Row]:
         }
         shutil.rmtree(folder / "uploads")
         np.savez(folder / "update.npz", **workload.weights)
-        for name, peer in PEERS.items():
+        for name, (python, peer) in PEERS.items():
             own = fewer if name == "Flower" else counts
-            times = command(PEERS_PYTHON, "-m", "benchmarks.peers", peer, folder, *own)
+            times = command(python, "-m", "benchmarks.peers", peer, folder, *own)
             each[name] = _slope(own, json.loads(times))
         print(label, each, file=sys.stderr)
         table[label] = each
