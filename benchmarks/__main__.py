@@ -18,6 +18,7 @@ SUITES = {
     "growth": ("scaling", TFF),
     "history": ("scaling", TFF),
     "huge": ("scaling", TFF),
+    "many_tensors": ("scaling", TFF),
     "commands": ("commands", TFF),
     "buckets": ("buckets", CURRENT, PEERS),
     "long_listing": ("listing", CURRENT),

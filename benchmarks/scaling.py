@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import fedbeam
-from benchmarks.timing import Row, best, command, duration, peak_memory, seconds, speedup
+from benchmarks.timing import REPEATS, Row, best, command, duration, peak_memory, seconds, speedup
 from benchmarks.workloads import Workload
 from tests.support.commands import FEDBEAM
 
@@ -92,6 +92,15 @@ def _peak_with_children(*words: object) -> int:
         time.sleep(0.01)
     assert process.returncode == 0
     return peak
+
+
+def many_tensors(scratch: pathlib.Path) -> Iterator[Row]:
+    """A cold round of a V1 plan with 2,000 tensors. Compiling it takes minutes, the first time."""
+    sys.setrecursionlimit(100_000)  # TFF recurses once for each tensor.
+    workload = Workload("deepest", "v1")
+    run = workload.start(scratch / "run", workload.write_uploads(scratch / "uploads", 10), REPEATS)
+    taken = best(lambda: command(FEDBEAM, "round", run))
+    yield Row("A cold round of a V1 plan with 2,000 tensors", duration(taken), "8 s", taken < 8)
 
 
 def _tenfold(what: str, less: float, more: float) -> Row:

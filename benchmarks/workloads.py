@@ -25,6 +25,7 @@ COMPILED = pathlib.Path(__file__).parents[1] / "build" / "benchmark-plans"
 WIDTHS = {
     "large": (1666,) * 10 + (10,),
     "huge": (5000,) * 23,
+    "deepest": (8,) * 1001,
     "deep": (63,) * 251,
     "shallow": (63,) * 26,
     "lopsided": (30_011, 97, 7, 3),

@@ -1,4 +1,4 @@
-"""Reads checkpoints that nobody vouches for. Whatever the bytes, it raises only DataError.
+"""Reads untrusted checkpoints. Whatever the bytes, it raises only DataError.
 
 Uploads for one plan mostly differ in their values alone. So a file is parsed once, into a layout,
 and later files reuse that layout if every byte outside their values and CRCs is the same.
@@ -27,6 +27,12 @@ from fedbeam.protos import tensors_pb2 as pb
 
 _MAX_KEPT_LAYOUTS = 32
 _KEPT_BYTES_PER_TENSOR = 1024
+_MAX_NAME_LENGTH = 1000
+_MAX_RANK = 32  # NumPy's limit.
+# Parsed, a table of contents takes many times its size. This is enough for some 200,000 tensors.
+_MAX_CONTENTS_BYTES = 16 << 20
+_MAX_APPENDED_TENSORS = 200_000
+_TOO_MANY = "too large: the checkpoint lists too many tensors"
 
 
 class Checkpoint:
@@ -52,10 +58,10 @@ class Checkpoint:
 
 
 class CheckpointReader:
-    """Opens checkpoints of about that many tensors. Keep one for many files, on one thread."""
+    """Opens checkpoints that should hold about `tensors` tensors. Reuse one, on one thread."""
 
     def __init__(self, tensors: int = 0) -> None:
-        # Whoever adds thousands of tensors of their own does not get to fill our memory.
+        # Layouts with far more tensors than expected are not kept, or uploads could fill memory.
         self._largest_kept = _KEPT_BYTES_PER_TENSOR * (tensors + 16)
         self._kept: dict[int, list[Layout]] = {}
 
@@ -126,7 +132,7 @@ def _find_blocks(data: memoryview) -> list[list[table.Block]]:
 
 
 def _gather(tensors: list[StoredTensor]) -> Callable[[memoryview], np.ndarray]:
-    """Returns the fastest way to join these tensors, once for all files of a layout."""
+    """Returns a fast function that joins these tensors, for any file of their layout."""
     dtype = tensors[0].spec.dtype
     spans = [piece.span for tensor in tensors for piece in tensor.pieces]
     whole = all(len(tensor.pieces) == 1 for tensor in tensors)
@@ -170,7 +176,7 @@ def _read_piece(data: memoryview, spec: TensorSpec, piece: Piece) -> np.ndarray:
     try:
         if spec.dtype.kind == "O":
             return _read_strings(data, spec, piece)
-        if spec.dtype.kind == "f":  # A float16 is stored as the number that its bits spell.
+        if spec.dtype.kind == "f":  # A float16 is stored as its 16 bits, in a varint.
             return read_varints(data[piece.span], piece.count, np.dtype("u2")).view(spec.dtype)
         if piece.count == 1:
             return np.array([_read_scalar(data, spec.name, piece.span)], "u8").astype(spec.dtype)
@@ -189,14 +195,6 @@ def _read_strings(data: memoryview, spec: TensorSpec, piece: Piece) -> np.ndarra
     if len(values) != piece.count:
         raise malformed("wrong number of strings")
     return values
-
-
-_MAX_NAME_LENGTH = 1000
-_MAX_RANK = 32  # NumPy's limit.
-# Parsed, a table of contents takes many times its size. This one holds some 200,000 tensors.
-_MAX_CONTENTS_BYTES = 16 << 20
-_MAX_APPENDED_TENSORS = 200_000
-_TOO_MANY = "too large: the checkpoint lists too many tensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -225,8 +223,8 @@ class Layout:
         try:
             for blocks in tables:
                 chunk = _parse(data, blocks)
-                for name in filter(self.tensors.__contains__, chunk):
-                    raise malformed(f"{name} is in two of its appended chunks")
+                if twice := [name for name in chunk if name in self.tensors]:
+                    raise malformed(f"{twice[0]} is in two of its appended chunks")
                 self.tensors |= chunk
                 if len(tables) > 1 and len(self.tensors) > _MAX_APPENDED_TENSORS:
                     raise CheckpointError(_TOO_MANY)
@@ -237,11 +235,11 @@ class Layout:
         self.checked = [slice(block.start, block.stop + 1) for each in tables for block in each]
         """What each block's CRC covers."""
         self.gathers: dict[tuple[str, ...], Callable[[memoryview], Any]] = {}
-        """The reader's ways to join tensors, which hold for every file of this layout."""
+        """For each group of names that has been asked for, the function that joins its tensors."""
         crcs = [slice(block.stop, block.stop + 4) for block in self.checked]
         values = [piece.span for tensor in self.tensors.values() for piece in tensor.pieces]
         self._crcs = _struct_for(crcs, "{}x I")
-        self._non_values = _struct_for(_rest([*crcs, *values], len(data)), "{}x {}s")
+        self._non_values = _struct_for(_gaps([*crcs, *values], len(data)), "{}x {}s")
         self._non_value_bytes = self._non_values.unpack_from(data)
         self.non_value_size = sum(map(len, self._non_value_bytes))
 
@@ -252,7 +250,7 @@ class Layout:
     def verify(self, data: memoryview, crcs: Sequence[int] = ()) -> int:
         """Checks every block's CRC, and returns a checksum of them all.
 
-        `crcs` are those of the blocks as they were read, where `data` lacks some of their bytes.
+        If `data` lacks the values of streamed tensors, `crcs` has each block's CRC as it was read.
         """
         crcs = crcs or [table.crc32c(data[block]) for block in self.checked]
         checksum = 0
@@ -275,6 +273,7 @@ class Layout:
 
 
 def _parse(data: memoryview, blocks: Sequence[table.Block]) -> dict[str, StoredTensor]:
+    """Returns a table's tensors. Its first entry lists them, and each other holds one's values."""
     entries = (entry for block in blocks for entry in table.read_values(data, block))
     contents = _find(data, slice(*next(entries, (0, 0))), 1)
     if len(data[contents]) > _MAX_CONTENTS_BYTES:
@@ -338,7 +337,7 @@ def _find(data: memoryview, message: slice, number: int) -> slice:
     return _spans(data, message).get(number, slice(0, 0))
 
 
-def _rest(spans: Iterable[slice], size: int) -> Iterator[slice]:
+def _gaps(spans: Iterable[slice], size: int) -> Iterator[slice]:
     at = 0
     for span in sorted(spans, key=lambda span: (span.start, span.stop)):
         yield slice(at, span.start)

@@ -47,6 +47,7 @@ class Block:
 
 
 def mask(crc: int) -> int:
+    """Returns a CRC as LevelDB stores it."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -83,7 +84,7 @@ def append_tables(tables: Iterable[bytes]) -> bytes:
 
 
 def find_blocks(data: memoryview) -> list[Block]:
-    """Returns the data blocks, whose own CRCs are the only bytes of the file left unchecked."""
+    """Checks a table's footer and index, and returns its data blocks, whose CRCs are unchecked."""
     footer = len(data) - FOOTER_BYTES
     metaindex, at = _read_handle(data, footer, len(data))
     index, _ = _read_handle(data, at, len(data))
@@ -99,7 +100,7 @@ def find_blocks(data: memoryview) -> list[Block]:
 
 
 def read_values(data: memoryview, block: Block) -> Iterator[tuple[int, int]]:
-    """Yields where each entry's value lies. Values name themselves, so keys are skipped."""
+    """Yields where each entry's value lies. Keys are skipped, as each value has its name."""
     restarts = int.from_bytes(data[max(block.stop - 4, 0) : block.stop], "little")
     at, stop = block.start, block.stop - 4 * (restarts + 1)
     while at < stop:

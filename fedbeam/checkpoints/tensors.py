@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import numpy as np
 
@@ -15,7 +16,7 @@ Tensors = Mapping[str, np.ndarray]
 Shape = tuple[int | None, ...] | None
 
 LARGE_BYTES = 64 << 10
-"""Below this, a tensor's copy costs less than a call to NumPy."""
+"""Below this size, copying a tensor costs less than one more call to NumPy."""
 
 _ALIGNMENT = 64
 _CACHED_VALUES = 1 << 19
@@ -86,9 +87,8 @@ class TensorSpec:
 
     @property
     def known_shape(self) -> tuple[int, ...] | None:
-        if self.shape is None or None in self.shape:
-            return None
-        return tuple(size or 0 for size in self.shape)
+        """The shape, or None if any of it is unknown."""
+        return None if None in (self.shape or ()) else cast("tuple[int, ...] | None", self.shape)
 
     @property
     def known_bytes(self) -> int:
@@ -108,6 +108,7 @@ class TensorSpec:
         return f"{dtype}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
 
     def admits(self, other: "TensorSpec") -> bool:
+        """Whether the other has this dtype, and this shape as far as that is known."""
         if self.shape is None or other.shape is None:
             return self.dtype == other.dtype
         return (self.dtype, len(self.shape)) == (other.dtype, len(other.shape)) and all(
@@ -172,6 +173,7 @@ class TensorDifference:
 
 
 def compare(first: Tensors, second: Tensors) -> list[TensorDifference]:
+    """Returns how each tensor differs, for those that do."""
     differences = []
     for name in sorted({*first, *second}):
         types = [_type(tensors, name) for tensors in (first, second)]
@@ -213,9 +215,9 @@ def model_norm(state: Tensors) -> float:
 
 
 def sum_of_squares(vector: np.ndarray) -> float:
-    """Returns it in one quick pass, to about five digits. NumPy's warnings should be off.
+    """Returns a vector's sum of squares, to about five digits. NumPy's warnings should be off.
 
-    Unless values are beyond the range of float32, it is finite if and only if they all are.
+    For values in the range of float32, the result is finite exactly if they all are.
     """
     if len(vector) > _CACHED_VALUES:
         starts = range(0, len(vector), _CACHED_VALUES)

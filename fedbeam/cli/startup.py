@@ -88,9 +88,7 @@ def _importing_quickly(unused: Iterable[str] = ()) -> Iterator[None]:
     try:
         yield
     finally:
-        # Moves the new objects to the oldest generation, so that no young collection scans them.
-        gc.freeze()
-        gc.unfreeze()
+        gc.freeze()  # The new objects live until the exit, so no collection need scan them.
         if collecting:
             gc.enable()
         for name in hidden:
@@ -117,6 +115,7 @@ def _importing_tff() -> Iterator[None]:
 def _end_tff_runtime() -> None:
     """Stops TFF's worker. During shutdown, its finalizer would only print an error."""
     sys.modules["tensorflow_federated"].test.set_no_default_context()
+    gc.unfreeze()
     gc.collect()
 
 

@@ -1,4 +1,4 @@
-"""The parts of JAX and TensorFlow, with no public name, by which one runs the other's programs."""
+"""The private parts of JAX and TensorFlow that let a TensorFlow graph run a JAX program."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def stablehlo_of(hlo: bytes) -> tuple[str, bytes]:
         module = ir.Module.parse(xla_client._xla.mlir.xla_computation_to_mlir_module(computation))
         main = ir.SymbolTable(module.operation)["main"]
         returned = list(main.entry_block.operations)[-1]
-        # The op takes each result apart, where HLO has them in one tuple.
+        # HLO returns its results as one tuple, but the op needs them separately.
         if ir.TupleType.isinstance(returned.operands[0].type):
             whole, count = returned.operands[0], ir.TupleType(returned.operands[0].type).num_types
             with ir.InsertionPoint(returned):

@@ -68,7 +68,7 @@ def op_definition(op: str) -> Any:
 
 
 def define_op(op: str, definition: str) -> None:
-    """Lets graphs be built with a custom op, given its `OpDef` as text, unless they can already."""
+    """Registers a custom op from its `OpDef` as text, unless TensorFlow knows it already."""
     from tensorflow.lite.python.convert import register_custom_opdefs
     from tensorflow.python.framework import op_def_registry
 
@@ -78,7 +78,7 @@ def define_op(op: str, definition: str) -> None:
 
 @contextlib.contextmanager
 def own_threads() -> Iterator[None]:
-    """Meanwhile, a new device neither uses nor sizes the process's pool of intra-op threads.
+    """Within this block, new devices neither use nor size the process's pool of intra-op threads.
 
     TensorFlow makes devices for a session, and whenever it compiles a graph or a function.
     """

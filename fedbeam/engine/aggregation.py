@@ -41,7 +41,7 @@ class SecureSum:
 
 @dataclasses.dataclass(frozen=True)
 class Accumulator:
-    """One total that fedbeam's own code can keep. A partial stores it as `total`."""
+    """A sum, minimum or maximum of the tensor `source`. A partial stores it as `total`."""
 
     kind: Literal["sum", "min", "max"]
     source: TensorSpec
@@ -53,10 +53,11 @@ class Accumulator:
     may_wrap: bool = True
     """Whether `--wrap-integers` applies to it."""
     wraps: bool = False
+    """Whether it wraps around in this round, where it would otherwise overflow."""
 
     @classmethod
     def of(cls, kind: Any, source: TensorSpec, total: TensorSpec, **more: Any) -> "Accumulator":
-        """Returns one that starts at the value which changes no result."""
+        """Returns one that starts at the identity of its operation, such as zero for a sum."""
         dtype = total.dtype
         whole = dtype.kind in "iu"
         low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if whole else (-np.inf, np.inf)
@@ -70,7 +71,7 @@ class Delta:
 
     tensors: tuple[str, ...]
     variables: tuple[str, ...] = ()
-    """The graph's accumulators, for parts that only the graph can unpack."""
+    """The graph's accumulators that hold the parts which only it can decode."""
     weight: str | None = None
     """The scalar of the same update that the client has multiplied it by."""
 
@@ -82,7 +83,7 @@ class Meaning:
     counts: tuple[str, ...] = ()
     """The weights and example counts."""
     deltas: tuple[Delta, ...] = ()
-    """None, in a plan that trains no model."""
+    """Empty if the plan trains no model."""
     clipped: bool = False
     """Whether clients clip the one delta to a norm that the state may hold."""
 
@@ -95,7 +96,7 @@ class Aggregation:
     """The tensors that an update must hold."""
     accumulators: tuple[Accumulator, ...]
     graph_reason: str | None = None
-    """Why the accumulators are not the whole of it, so that shards must run the plan's graph."""
+    """Why shards must run the plan's graph, or None if the accumulators do all the work."""
     max_upload_bytes: int | None = None
     meaning: Meaning = Meaning()
     masked: tuple[str, ...] = ()
@@ -130,7 +131,7 @@ class Aggregation:
             for each in self.accumulators
             if each.kind == "sum" and not each.weight and uses[each.source.name] == 1
             if each.source.known_bytes >= LARGE_BYTES
-            # Tiles give one norm for all of them.
+            # Streaming gives one norm for all of them, so they must belong to one delta.
             if not self.delta_of or self.delta_of.get(each.source.name) == 0
             if each.source.dtype == each.total.dtype == TILE_DTYPE
         ]
@@ -169,7 +170,7 @@ class Aggregation:
     def for_round(
         self, state: Tensors | None, wrap_integers: bool, max_upload_bytes: int | None
     ) -> "Aggregation":
-        """Returns it with a round's settings and the bounds in its state, or without those."""
+        """Returns a copy with a round's settings. With no `state`, its bounds are left out."""
         accumulators = tuple(
             dataclasses.replace(a, secure=_bound(a, state), wraps=wrap_integers and a.may_wrap)
             for a in self.accumulators
@@ -180,6 +181,7 @@ class Aggregation:
 
 
 def _bound(accumulator: Accumulator, state: Tensors | None) -> SecureSum | None:
+    """Returns a secure sum's bound as a number, which it looks up in the state if need be."""
     secure = accumulator.secure
     if secure is None or not isinstance(secure.parameter, str):
         return secure
@@ -194,4 +196,5 @@ def _bound(accumulator: Accumulator, state: Tensors | None) -> SecureSum | None:
 
 
 def _most_bytes(dtype: np.dtype) -> int:
+    """Returns the most bytes that one value takes in a checkpoint."""
     return _VARINT_BYTES.get(dtype.name, 10 if dtype.kind == "i" else dtype.itemsize)

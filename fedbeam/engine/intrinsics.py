@@ -24,8 +24,11 @@ SECURE: dict[str, Literal["bit width", "maximum input", "modulus"]] = {
     "federated_secure_sum": "maximum input",
     "federated_secure_modular_sum": "modulus",
 }
+_DTYPE_KINDS = {"federated_sum": "iufc", MEAN: "f", WEIGHTED_MEAN: "f"} | dict.fromkeys(
+    SECURE, "iu"
+)
 WEIGHT_TOTAL = "total_weight/"
-"""In a partial, this and a weight's name make the name of that weight's total."""
+"""A partial stores a weight's total under this prefix and the weight's name."""
 
 
 def analyse(configs: Iterable[pb.ServerAggregationConfig]) -> Aggregation:
@@ -50,8 +53,7 @@ def _accumulators(config: pb.ServerAggregationConfig) -> list[Accumulator]:
     ):
         raise PlanError(f"its {uri} has the wrong arguments or outputs")
     source = _spec(arguments[0].input_tensor)
-    allowed = "iu" if uri in SECURE else "f" if uri in (MEAN, WEIGHTED_MEAN) else "iuf"
-    if source.dtype.kind not in allowed + "c" * (uri == "federated_sum") or source.size is None:
+    if source.dtype.kind not in _DTYPE_KINDS.get(uri, "iuf") or source.size is None:
         what = "a mean over integers" if "mean" in uri and source.dtype.kind in "iu" else uri
         raise PlanError(f"it takes {what} of {source.name}, which is {source.type}")
     total = dataclasses.replace(source, name=config.output_tensors[0].name)

@@ -1,6 +1,6 @@
 """Rejects updates that are absurdly large beside the others of their round.
 
-This catches accidents, such as a client whose training diverged. A careful liar stays below it.
+This catches accidents, such as a client whose training diverged. It does not stop a careful attack.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from fedbeam.formats.update import Update
 ABSURD_FACTOR = 1e6
 """No weight or example count may be more than this many times the others' median."""
 MODEL_SHARE = 0.1
-"""A delta no longer than this share of the model's norm always counts."""
+"""A delta whose norm is at most this share of the model's is never rejected."""
 
 
 class DeltaReader(Protocol):
@@ -35,8 +35,8 @@ class SizeRule:
     """The size's place among those that the validator measures."""
     factor: float
     reason: str
-    floor: Callable[[], float] = float
-    """Gives the size up to which the rule does not apply. It is asked only if that matters."""
+    floor: Callable[[], float] = lambda: 0.0
+    """Returns the size up to which the rule does not apply. Called only if a size is too large."""
 
 
 def count_rule(column: int, name: str) -> SizeRule:
@@ -51,7 +51,7 @@ def delta_rule(column: int, factor: float, model_norm: Callable[[], float]) -> S
 def find_outliers(sizes: np.ndarray, rules: Sequence[SizeRule]) -> dict[int, str]:
     """Returns the reason for each row of `sizes` that breaks a rule.
 
-    The rows that remain pass every rule among themselves, as they would had the others never come.
+    The rules are applied until the remaining rows pass them all, as if the rest had never come.
     """
     rejected: dict[int, str] = {}
     rows = np.arange(len(sizes))

@@ -17,8 +17,9 @@ from fedbeam.formats.update import Update, UploadReader
 _Names = tuple[str, ...]
 
 _ROUNDING = 1e-3
-"""By this share a clipped delta may be too long, or by more in half precision."""
+"""The share by which rounding may take a delta past its clip. Half precision gets more."""
 _ROOM_IN_A_SUM = 1024
+"""With fixed bounds, at least this many updates can be added without overflow."""
 
 
 class Validator(Protocol):
@@ -46,12 +47,15 @@ def validate(validator: Validator, upload: Any) -> Update:
 
 
 class PlanValidator:
-    """Checks updates against what a plan does with them. Its sizes are the counts, then the deltas.
+    """Checks updates against what a plan does with them.
+
+    `check` returns an update's counts, and then the norm of each of its deltas.
 
     Args:
         aggregation: The plan's, with the round's settings.
         clips: The norm that clients clip each group of tensors to.
-        fixed_bounds: Whether to bound every sum, because overflows will not be blamed on anyone.
+        fixed_bounds: Whether to limit every summed value. A round with noise needs that, as it may
+            not compare uploads to find the one that made a sum overflow.
         try_alone: On the graph path, runs the graph on one update.
         thorough: Whether to make the slow checks too, which a fold otherwise makes on its way.
     """
@@ -70,7 +74,7 @@ class PlanValidator:
         needs_graph = thorough or any(delta.variables for delta in self._deltas)
         self._try_alone = try_alone if needs_graph else None
         self._reader = UploadReader(len(self._inputs), aggregation.upload_limit)
-        self._fitting: dict[int, Mapping[str, TensorSpec]] = {}
+        self._checked_specs: dict[int, Mapping[str, TensorSpec]] = {}
 
         # Tensors are read in the groups that the fold adds, so that each is gathered only once.
         groups = [group for group in aggregation.groups if group[0].kind == "sum"]
@@ -110,10 +114,10 @@ class PlanValidator:
         is_open = isinstance(upload, StreamedCheckpoint)
         update = upload if is_open else self._reader.open(upload)
         # Files of one layout share their specs, so those are compared once.
-        if id(update.specs) not in self._fitting:
+        if id(update.specs) not in self._checked_specs:
             require_specs(update.specs, self._inputs.values())
-            if len(self._fitting) < 32 and len(update.specs) < 2 * len(self._inputs) + 16:
-                self._fitting[id(update.specs)] = update.specs
+            if len(self._checked_specs) < 32 and len(update.specs) < 2 * len(self._inputs) + 16:
+                self._checked_specs[id(update.specs)] = update.specs
         return update
 
     def check(self, update: Update) -> list[float]:
@@ -131,7 +135,7 @@ class PlanValidator:
             weight = counts[delta.weight] if delta.weight else 1
             sizes.append(math.sqrt(own) / weight if weight else math.inf if own else 0.0)
         for names, clip in self._clips.items():
-            is_delta = names is self._deltas[0].tensors
+            is_delta = names == self._deltas[0].tensors
             own = squares[0] if is_delta else sum(sum_of_squares(update.flat((n,))) for n in names)
             if math.sqrt(own) > clip:
                 what = "its delta" if is_delta else names[0]
@@ -143,15 +147,14 @@ class PlanValidator:
         squares = [0.0] * (len(self._deltas) + 1)
         for names, delta in self._measured:
             squares[delta] += sum_of_squares(update.flat(names))
-        is_streamed = isinstance(update, StreamedCheckpoint)
         if isinstance(update, StreamedCheckpoint):
             squares[0] += update.squares
         else:
             for names in self._large:
                 squares[0] += sum_of_squares(update.flat(names))
         if not math.isfinite(sum(squares)):
-            if is_streamed:
-                raise DataError("it holds NaN or infinity")  # Its fold starts again, with care.
+            if isinstance(update, StreamedCheckpoint):
+                raise DataError("it holds NaN or infinity")  # A careful fold then names the tensor.
             _require_finite(update, [*self._large, *(names for names, _ in self._measured)])
         for names in self._unsummed:  # A minimum or a maximum may be infinite.
             if np.isnan(update.flat(names)).any():
@@ -200,7 +203,7 @@ class PlanValidator:
 
 
 def clip_allowance(dtypes: Iterable[np.dtype]) -> float:
-    """Returns how many times its clip a delta of these dtypes may be, for its rounding."""
+    """Returns the factor by which rounding in these dtypes may take a delta past its clip."""
     epsilons = [float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind in "fc"]
     return 1 + max(_ROUNDING, 10 * max(epsilons, default=0))
 

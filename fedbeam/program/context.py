@@ -68,7 +68,7 @@ class FederatedContext(tff.program.FederatedContext):
         clear_secure_sums: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        Launcher(options)
+        Launcher(options)  # Raises now if they are wrong, not in the first round.
         self._cohorts = CohortSettings(cohort_size, step_timeout)
         self.population_name, self._base, self._options = population_name, base_context, options
         endpoint = Endpoint(host, port, certfile, keyfile, public_url, api_key, allow_anyone)

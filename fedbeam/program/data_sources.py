@@ -45,7 +45,7 @@ class SourceIterator(tff.program.FederatedDataSourceIterator):
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """A number of clients, which stands for their data in a call. The program never sees that."""
+    """A number of clients. It stands for their data in a call, which no program ever sees."""
 
     source: SourceIterator
     clients: int
@@ -94,7 +94,7 @@ class SimulatedDataSource(_DataSource):
 
 
 def _map(function: Any, selectors: Selectors) -> Any:
-    """Returns plain dicts and lists, which JSON keeps as they are."""
+    """Applies the function to each selector. Containers become dicts and lists, as in JSON."""
     if hasattr(selectors, "_asdict"):
         selectors = selectors._asdict()
     if isinstance(selectors, Mapping):

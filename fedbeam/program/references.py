@@ -54,12 +54,12 @@ def lazy_result(savepoint: Savepoint, signature: tff.FunctionType) -> Any:
 
 
 def wait_for_rounds(value: Any) -> Any:
-    """Blocks until each of our references can be replaced by its value."""
+    """Returns the value with each `RoundValue` materialized, after waiting for its round."""
     return _map(lambda leaf: leaf.wait() if isinstance(leaf, RoundValue) else leaf, value)
 
 
 def capture(value: Any, wait: Callable[[concurrent.futures.Future], Any]) -> Callable[[], Any]:
-    """Returns a function by which another thread gets the value as it is now, materialized."""
+    """Takes a snapshot of the value, and returns a function that materializes it on any thread."""
 
     def getter(leaf: Any) -> Callable[[], Any]:
         if isinstance(leaf, RoundValue):

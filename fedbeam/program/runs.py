@@ -26,7 +26,7 @@ _GRAPHS = (
     "server_graph_prepare_bytes",
     "server_graph_result_bytes",
 )
-# These hold names or drawn seeds.
+# These differ between compilations of one computation, as they hold names or random seeds.
 _UNSTABLE_ATTRIBUTES = ("seed", "seed2", "shared_name", "container", "debug_name", "metadata")
 
 
@@ -75,10 +75,10 @@ class ComputationRuns:
 
 
 def start_from(run: Run, state: Tensors, *, simulated: bool) -> None:
-    """Makes the open round start from the state, with no uploads but those that it should count.
+    """Makes the open round start from the state, and sets aside uploads that must not count.
 
-    Those are what devices have sent for this state, and only if the round is one with devices.
-    An import sets all uploads aside.
+    A round with devices keeps what they have sent for this very state. A simulated one keeps none.
+    Importing the state is what sets the uploads aside.
     """
     round = commits.open_round(run)
     inputs, uploads = run.inputs(round), run.uploads(round)
@@ -88,7 +88,7 @@ def start_from(run: Run, state: Tensors, *, simulated: bool) -> None:
     current = checkpoints.decode(run.read(inputs.files[paths.SAVEPOINT]))
     if not unwanted and all(n in current and _same(t, current[n]) for n, t in state.items()):
         return
-    if simulated:  # A simulated client keeps its name, so its old upload would stand in its way.
+    if simulated:  # Simulated clients reuse their names, so their old uploads must go.
         uploads.delete("", not_from_devices)
     import_savepoint(run, checkpoints.encode(state))
 

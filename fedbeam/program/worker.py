@@ -21,10 +21,10 @@ _CANCELLED = (
 
 
 class Worker:
-    """A daemon thread of jobs. An Executor would keep Python alive while a round waits."""
+    """Runs jobs on a daemon thread. An Executor would keep Python alive while a round waits."""
 
     def __init__(self) -> None:
-        self.stop = threading.Event()
+        self.stop, self._closing = threading.Event(), threading.Lock()
         self._jobs: queue.SimpleQueue = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="fedbeam-rounds", daemon=True)
         self._thread.start()
@@ -34,20 +34,22 @@ class Worker:
             raise ClosedError(_CLOSED)
 
     def submit(self, job: Callable[[], Any]) -> concurrent.futures.Future:
-        self.require_open()
         future: concurrent.futures.Future = concurrent.futures.Future()
-        self._jobs.put((job, future))
+        with self._closing:  # A job that is queued behind the end would never be answered.
+            self.require_open()
+            self._jobs.put((job, future))
         return future
 
     def wait(self, future: concurrent.futures.Future) -> Any:
-        """Returns a result from elsewhere, or raises if the worker is closed before it comes."""
+        """Waits for any future. Raises ClosedError if the worker is closed before it is done."""
         while not concurrent.futures.wait([future], _POLL_SECONDS).done:
             self.require_open()
         return future.result()
 
     def close(self) -> None:
-        self.stop.set()
-        self._jobs.put(None)
+        with self._closing:
+            self.stop.set()
+            self._jobs.put(None)
         self._thread.join()
 
     def _work(self) -> None:
@@ -58,5 +60,5 @@ class Worker:
             except (asyncio.CancelledError, concurrent.futures.CancelledError):
                 # Passed on as it is, it would look as if whoever awaits the round was cancelled.
                 future.set_exception(RoundError(_CANCELLED))
-            except Exception as error:
+            except BaseException as error:  # Even SystemExit, or every later round would hang.
                 future.set_exception(error)

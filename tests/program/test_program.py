@@ -149,17 +149,22 @@ def test_a_failed_round_raises_in_all_that_depend_on_it(data, both):
         assert value(COUNT(0, both)) == (15, (2,))
 
 
-def test_a_cancelled_state_fails_its_round_and_no_other(both):
-    class Abandoned(tff.program.MaterializableValueReference):
-        """As the task of an event loop that has ended."""
+class Interrupt(BaseException):
+    pass
 
+
+@pytest.mark.parametrize(
+    ("cause", "error"), [(asyncio.CancelledError, RoundError), (Interrupt, Interrupt)]
+)
+def test_an_interrupted_state_fails_its_round_and_no_other(both, cause, error):
+    class Abandoned(tff.program.MaterializableValueReference):
         type_signature = STATE.member
 
         async def get_value(self):
-            raise asyncio.CancelledError
+            raise cause
 
     with program.FederatedContext(POPULATION):
-        with pytest.raises(RoundError, match="cancelled"):
+        with pytest.raises(error):
             value(COUNT(Abandoned(), both))
         assert value(COUNT(0, both)) == (15, (2,))
 

@@ -24,7 +24,7 @@ class Files(Protocol):
         """Yields each file's content, valid until the next, or the reason why it has none."""
 
     def open(self, wanted: Callable[[int], bool]) -> Iterator[Any]:
-        """Yields the same, but leaves open and unread each local file whose size is wanted."""
+        """Iterates too, but yields a local file open and unread if `wanted(size)` is true."""
 
 
 class Uploads(Files, Protocol):
@@ -32,18 +32,18 @@ class Uploads(Files, Protocol):
 
     @property
     def in_round(self) -> int:
-        """How many all the round's shards have."""
+        """The number of uploads in the whole round."""
 
     @property
     def least_read(self) -> int:
         """The fewest bytes that are worth a request to the round's storage."""
 
     def keep(self, content: Buffer) -> str:
-        """Stores a private file for as long as the partials, and returns its name."""
+        """Stores a private file, which is deleted with the partials, and returns its name."""
 
 
 Range = tuple[int | str, int, int]
-"""A file, an offset and a size. A number is the place of an upload among the accepted ones."""
+"""A file, an offset and a size. The file is a stored name, or an accepted upload's position."""
 
 
 class Folded(Files, Protocol):
@@ -51,7 +51,7 @@ class Folded(Files, Protocol):
 
     @property
     def id(self) -> str:
-        """Differs for other partials."""
+        """Identifies this set of partials."""
 
     @property
     def count(self) -> int:
@@ -60,7 +60,7 @@ class Folded(Files, Protocol):
     def seed(self, label: str) -> Seed: ...
 
     def once(self, name: str, compute: Callable[[], Buffer]) -> str:
-        """Returns the file that holds a result, after computing it unless some worker has."""
+        """Returns the file of the result `name`. Computes it first, unless it is stored already."""
 
     def load(self, name: str) -> bytes:
         """Returns a partial, a kept file or a result."""
@@ -78,7 +78,7 @@ Each stores its result through `Folded.once`, and whoever needs that result call
 
 @dataclasses.dataclass(frozen=True)
 class Aggregate:
-    """What `count` updates come to."""
+    """The combined result of `count` updates."""
 
     count: int
     totals: dict[str, np.ndarray]
@@ -86,20 +86,20 @@ class Aggregate:
     partials: Iterable[Any] = ()
     """The partials in order, for a server step that merges them itself."""
     metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """The clients' own, for a server step that computes none."""
+    """The clients' metrics, for a server step that computes none."""
     left_out: Sequence[int] = ()
-    """The places of the accepted uploads that the rule chose not to use."""
+    """The positions of the accepted uploads that the rule chose not to use."""
 
 
 class RetryShard(Exception):
-    """A bad upload got into a fold, which must start again with care.
+    """A bad upload got into a fold, which must start again with `careful` set.
 
     A message, if there is one, is the reason to reject the upload that was being added.
     """
 
 
 class UploadsChanged(Exception):
-    """The accepted uploads at these places were read again, and differ."""
+    """The accepted uploads at these positions had changed when they were read again."""
 
     def __init__(self, places: Sequence[int]) -> None:
         self.places = places
@@ -130,7 +130,7 @@ class Aggregator(Protocol):
 
 @runtime_checkable
 class MayOverflow(Protocol):
-    """What an aggregator also has if its folds report overflows, or it raises SumOverflowError."""
+    """The extra methods of an aggregator whose sums can overflow."""
 
     def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:
         """Returns, by tensor, the largest magnitude that an update adds to these totals."""

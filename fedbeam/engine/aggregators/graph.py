@@ -15,7 +15,7 @@ from fedbeam.privacy.seeds import Seed
 
 
 class GraphAggregator(SumAggregator):
-    """Folds with the plan's graph. Our own sums beside it add secure inputs, and show overflows."""
+    """Folds with the plan's graph. NumPy also adds the secure inputs, and detects overflows."""
 
     def __init__(self, plan: V1Plan, aggregation: Aggregation) -> None:
         super().__init__(aggregation)
@@ -39,8 +39,8 @@ class GraphAggregator(SumAggregator):
             except GraphError as error:
                 raise DataError(str(error)) from None
             added = session.read_accumulators()
-        for name in newly_non_finite(start, added):
-            raise DataError(f"it makes the accumulator {name} NaN or infinite")
+        if diverged := newly_non_finite(start, added):
+            raise DataError(f"it makes the accumulator {diverged[0]} NaN or infinite")
         return added
 
     def peaks(self, update: Update, totals: Collection[str]) -> dict[str, float]:
@@ -60,7 +60,7 @@ class _GraphFold(Sums):
         try:
             self._session.add(update)
         except GraphError as error:
-            # Without care, an earlier upload may have spoilt the accumulators.
+            # Only a careful fold knows that this upload, not an earlier one, is to blame.
             raise (RetryShard(str(error)) if self._careful else RetryShard()) from None
         super().add(update)
 

@@ -1,6 +1,6 @@
 """Stand-ins for custom ops that call back into Python. Imports TensorFlow.
 
-Those here write appended checkpoints, in which a device saves one tensor at a time.
+The ops in this file write appended checkpoints, in which a device saves one tensor at a time.
 """
 
 import contextlib
@@ -48,8 +48,8 @@ def replace_appending_ops(definition: GraphDef) -> None:
         output = "" if function is None else ":output:0"
         for node in [node for node in nodes if node.op in APPENDING_OPS]:
             if node.op != "AppendSlices":
-                does = _delete if node.op == "DeleteFile" else _merge
-                node.CopyFrom(callback(node.name, does, node.input, [DT_STRING]))
+                action = _delete if node.op == "DeleteFile" else _merge
+                node.CopyFrom(callback(node.name, action, node.input, [DT_STRING]))
                 continue
             path, *rest = node.input
             suffix = string_constant(f"{node.name}/suffix", [f".chunk-{len(nodes)}"], [])

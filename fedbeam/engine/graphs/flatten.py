@@ -1,11 +1,12 @@
 """Joins a series of calls that pass values in variables into one call that needs none.
 
 TensorFlow takes time for each node that it loads, and again for each call that it compiles. Most
-nodes of a V1 graph only move a tensor between variables, so this leaves a tenth of them. The ops
-that compute stay as they are, under their own names, and so do their bits and their noise.
+nodes of a V1 graph only move a tensor between variables, so about a tenth of them remain. The ops
+that compute keep their names, so they give the same bits and draw the same noise.
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,7 +17,7 @@ from fedbeam.protos.tensors_pb2 import DT_STRING
 
 _TARGET = "fedbeam_effects"
 _ACCESS = ("ReadVariableOp", "AssignVariableOp")
-# Stateful ops that cannot tell in which call they run, if their variables are that call's own.
+# Stateful ops that behave the same in any call, provided that no other call uses their variables.
 _INDEPENDENT = re.compile(
     r"Save(Slices)?|Restore(V2|Slice)?|Assert|CheckNumerics|PrintV2|Timestamp"
     r"|While|If|Case|StatefulPartitionedCall|\w+VariableOp|Resource(Apply|Gather|Scatter)\w*"
@@ -75,13 +76,12 @@ class _Flattener:
         """What each variable holds, as a tensor of the new graph."""
         self._stayed: set[str] = set()
         """The variables that remain variables. Only one call may use each."""
-        self._has_effect: dict[str, bool] = {}
 
     def add(self, call: Call) -> None:
         scope, assigned = _Scope(), {}
         fed = {node_name(tensor): name for tensor, name in call.feeds.items() if tensor}
         nodes = self._graph.dependencies([*call.targets, *call.fetches])
-        rows = [(node, node.name, node.op, list(node.input)) for node in nodes]
+        rows = [(node, node.name, node.op, node.input[:]) for node in nodes]
         staying = _staying_handles(rows)
         for node, name, op, edges in rows:
             if name in fed:
@@ -118,6 +118,8 @@ class _Flattener:
                 copy.CopyFrom(node)
                 copy.name, copy.input[:] = name, edges
         definition.node.add(name=_TARGET, op="NoOp", input=[f"^{each}" for each in self._targets])
+        if not any(map(self._graph.callees, definition.node)):  # Functions take long to load.
+            definition.ClearField("library")
         return FlatGraph(Graph(definition), _TARGET, self._fetches)
 
     def _add_node(self, node: NodeDef, edges: list[str], scope: "_Scope") -> None:
@@ -139,10 +141,10 @@ class _Flattener:
 
     def _is_effect(self, node: NodeDef) -> bool:
         """Whether the node must run even if nothing uses its result."""
+        if not self._graph.callees(node):
+            return _has_effect(node.op)
         ops = {each.op for each in self._graph.with_callees([node])} - self._graph.functions.keys()
-        for op in ops - self._has_effect.keys():
-            self._has_effect[op] = _has_effect(op)
-        return any(map(self._has_effect.get, ops))
+        return True in set(map(_has_effect, ops))  # Each is asked, as it may rule out flattening.
 
     def _value(self, variable: str) -> str:
         if variable not in self._values:
@@ -192,7 +194,9 @@ def _staying_handles(rows: Sequence[tuple[NodeDef, str, str, list[str]]]) -> set
     return staying
 
 
+@functools.cache
 def _has_effect(op: str) -> bool:
+    """Whether an op is stateful. Raises _CannotFlatten if its state may outlast a call."""
     from fedbeam.compat.tensorflow import op_definition
 
     definition = op_definition(op)

@@ -21,17 +21,18 @@ PASS_THROUGH_OPS = frozenset({"Identity", "PlaceholderWithDefault", "EnsureShape
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCH_OPS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 NEEDING_IDENTITY = frozenset({"Switch", "If", "Case", "While"})
-"""An `Identity` after one of these is needed: to wait for it is to wait for the branch itself."""
+"""The `Identity` after one of these must stay: a control edge from it waits for that branch."""
 # The commonest ops, whose attributes are not worth searching for functions.
 _CALLING_NOTHING = frozenset(
     {*VARIABLE_OPS, *ASSIGN_OPS, *PASS_THROUGH_OPS, "ReadVariableOp", "Const", "NoOp"}
     | {"AddV2", "Sub", "Mul", "RealDiv", "Cast", "IsFinite", "All", "Any", "LogicalNot"}
 )
+_RESTORE_OPS = frozenset({"RestoreV2", "Restore", "RestoreSlice"})
 _LISTED_AS = {"float16": "uint16", "complex64": "float32", "complex128": "float64"}
 
 
 def node_name(reference: str) -> str:
-    """The node in `node`, `node:1` or `^node`."""
+    """Returns the name in a reference such as `node`, `node:1` or `^node`."""
     return reference.lstrip("^").partition(":")[0]
 
 
@@ -39,8 +40,13 @@ def output_index(reference: str) -> int:
     return int(reference.rpartition(":")[2]) if ":" in reference else 0
 
 
+def tensor_name(reference: str) -> str:
+    """Returns a reference in the one spelling `node:index`."""
+    return f"{node_name(reference)}:{output_index(reference)}"
+
+
 def data_inputs(node: NodeDef) -> list[str]:
-    return [reference for reference in node.input if not reference.startswith("^")]
+    return [reference for reference in node.input[:] if reference[0] != "^"]
 
 
 def constant_value(node: NodeDef) -> np.ndarray:
@@ -118,14 +124,14 @@ class Graph:
             elif top not in seen:
                 seen.add(top)
                 stack.append(node := self.nodes.get(top) or self.node(top))
-                stack += map(node_name, node.input)
+                stack += map(node_name, node.input[:])  # A slice is quicker than an iterator.
         return ordered
 
     def source(self, reference: str) -> str:
-        """Follows a tensor back through the nodes that only pass it on."""
+        """Returns where a tensor comes from, past the nodes that only pass it on."""
         while (node := self.node(reference)).op in PASS_THROUGH_OPS:
             reference = node.input[0]
-        return f"{node.name}:{output_index(reference)}"
+        return tensor_name(reference)
 
     def strings(self, reference: str) -> list[str] | None:
         """The strings in a tensor, if it is a constant."""
@@ -164,23 +170,25 @@ def variable_spec(variable: NodeDef) -> TensorSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Restore:
-    """The graph tensor `output` takes the part `box` of a stored tensor; `()` is all of it."""
+    """One output of a restore op, and the stored tensor that it reads."""
 
     output: str
     spec: TensorSpec
-    box: tuple  # Of slices, which NumPy's stubs refuse before an Ellipsis.
+    box: tuple
+    """A slice for each axis if it reads only a part. Empty if it reads the whole tensor."""
 
 
 def find_restores(graph: Graph, nodes: list[NodeDef]) -> list[Restore]:
     """Returns what the nodes restore. The shapes come from consumers, as restore ops have none."""
     consumers: dict[str, NodeDef | None] = {}
-    for node in nodes:
+    restore_nodes = [node for node in nodes if node.op in _RESTORE_OPS]
+    for node in nodes if restore_nodes else ():
         if node.op in ASSIGN_OPS:
             consumers[graph.source(node.input[1])] = graph.variable(node.input[0])
         elif node.op == "EnsureShape":
             consumers.setdefault(graph.source(node.input[0]), node)
     restores = []
-    for node in nodes:
+    for node in restore_nodes:
         for index, (name, slicing, dtype) in enumerate(_requests(graph, node)):
             output = f"{node.name}:{index}"
             # A V2 graph assigns nothing, but declares a variable of each tensor's name.
@@ -203,8 +211,6 @@ def find_restores(graph: Graph, nodes: list[NodeDef]) -> list[Restore]:
 
 def _requests(graph: Graph, node: NodeDef) -> Iterable[tuple[str, str, int]]:
     """The name, slicing and dtype of each output of a restore op."""
-    if node.op not in ("RestoreV2", "Restore", "RestoreSlice"):
-        return []
     names = graph.strings(node.input[1])
     slicings = [""] if node.op == "Restore" else graph.strings(node.input[2])
     if names is None or slicings is None:

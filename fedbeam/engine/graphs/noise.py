@@ -17,9 +17,9 @@ _UNSEEDABLE = re.compile(
     r"|(Experimental)?(Shuffle(AndRepeat)?|Random|Sampling)Dataset.*"
 )
 _SEEDED_BY_STATE = re.compile(r"State(less|ful).*Normal.*")
-# These keep one instance of each function that they call, so its stream goes on from call to call.
-# A dataset starts its functions afresh, which would repeat their noise.
-_STEADY_CALLERS = CALL_OPS | BRANCH_OPS | {"While", "StatelessWhile"}
+# These reuse the functions that they call, so a seeded op draws new numbers in each call. Other
+# callers, such as datasets, start a function afresh, and a seed would repeat its noise.
+_SEEDABLE_CALLERS = CALL_OPS | BRANCH_OPS | {"While", "StatelessWhile"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +53,8 @@ def find_noise(graph: Graph, roots: Iterable[str]) -> Noise:
     nodes = list(graph.with_callees(graph.dependencies(roots)))
     unseedable = [node for node in nodes if _UNSEEDABLE.fullmatch(node.op)]
     for node in nodes:
-        if (
-            graph.callees(node)
-            and node.op not in _STEADY_CALLERS
-            and node.op not in graph.functions
-        ):
+        is_seedable = node.op in _SEEDABLE_CALLERS or node.op in graph.functions
+        if not is_seedable and graph.callees(node):
             unseedable += filter(_needs_seed, graph.with_callees([node]))
 
     def kinds(found: Iterable[NodeDef]) -> tuple[str, ...]:
@@ -80,7 +77,7 @@ def seed_random_ops(definition: GraphDef, seed: Seed) -> None:
 
 @functools.cache
 def is_random(op: str) -> bool:
-    """Whether ops of this kind draw from a stream of their own, which their attributes can seed."""
+    """Whether ops of this kind draw random numbers, with a seed that their attributes can set."""
     from fedbeam.compat.tensorflow import op_definition
 
     return any(attr.name == "seed2" for attr in op_definition(op).attr)

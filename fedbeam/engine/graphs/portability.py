@@ -9,7 +9,7 @@ from fedbeam.protos.graphs_pb2 import NodeDef
 
 _CALLS_PYTHON = re.compile(r"(Eager)?PyFunc(Stateless)?")
 _KEEPS_DATASET = re.compile(r"(Cache|Snapshot|Save)Dataset(V2)?")
-# Each with the place of its path among its inputs.
+# For each op, which of its inputs is the path.
 _READS_FILE = {
     **dict.fromkeys(["InitializeTableFromTextFile", "InitializeTableFromTextFileV2"], 1),
     **dict.fromkeys(["ReadFile", "RestoreV2", "MatchingFiles", "MatchingFilesDataset"], 0),
@@ -19,7 +19,7 @@ _READS_FILE = {
 
 
 def require_portable(graph: Graph, name: str) -> None:
-    """Raises a PlanError, which starts with `name`, if no other process can run the graph right."""
+    """Raises a PlanError, which starts with `name`, if the graph works only where it was built."""
     if not any(_CALLS_PYTHON.fullmatch(op) or _KEEPS_DATASET.fullmatch(op) for op in graph.ops):
         return
     for scope, node in _nodes(graph):

@@ -12,7 +12,7 @@ from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
 from fedbeam.protos.graphs_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef
 from fedbeam.protos.tensors_pb2 import DT_FLOAT, DT_INT64
 
-# A node behind one of these may not run at all, and would keep the assignment from running too.
+# A read that follows one of these may be skipped, and an assignment that waits for it would be too.
 _BRANCHING_OPS = frozenset({"Switch", "RefSwitch", "Enter", "RefEnter"})
 _LARGE_CONSTANT = 1 << 14
 
@@ -70,7 +70,7 @@ class Site:
     node: NodeDef
     scope: GraphDef | FunctionDef
     path: str
-    """Unique, and the same whatever else the graph holds."""
+    """The calls that lead to it. This is unique, and does not depend on the rest of the graph."""
 
 
 def separate_sites(definition: GraphDef, wanted: Callable[[NodeDef], bool]) -> list[Site]:
@@ -114,7 +114,7 @@ def separate_sites(definition: GraphDef, wanted: Callable[[NodeDef], bool]) -> l
 
 
 def rename_output(function: FunctionDef, name: str) -> None:
-    """Mends the references to a node that became an op whose output is called `output`."""
+    """Updates the references to a node that was replaced by an op whose output is `output`."""
 
     def rename(reference: str) -> str:
         is_output = ":" in reference and node_name(reference) == name

@@ -18,7 +18,7 @@ from fedbeam.compat import tensorflow as compat
 from fedbeam.compression import Buffer
 from fedbeam.engine.graphs.callbacks import replace_appending_ops
 from fedbeam.engine.graphs.child import run_in_child
-from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
+from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, tensor_name
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
 from fedbeam.engine.graphs.rewrites import avoid_onednn, fill_large_constants, order_reads_first
 from fedbeam.engine.graphs.select import SERVE_SLICES, replace_serve_slices
@@ -74,7 +74,7 @@ class GraphRunner:
         self._pool = SessionPool(self._definition, reset=_RESET, onednn=onednn)
 
     def variable_tensor(self, variable: str) -> str:
-        """Returns the tensor to fetch for a variable's value. Any other name stands for itself."""
+        """Returns the tensor to fetch for a variable's value. Other names come back unchanged."""
         return _READ + node_name(variable) if node_name(variable) in self._variables else variable
 
     def session(
@@ -211,11 +211,8 @@ class GraphSession:
     def _compile(
         self, targets: Sequence[str], feeds: Sequence[str], fetches: Sequence[str]
     ) -> Callable[..., list[np.ndarray]]:
-        def tensors(names: Sequence[str]) -> list[str]:
-            return [f"{node_name(name)}:{output_index(name)}" for name in names]
-
-        ops = list(map(node_name, targets))
-        return compat.make_callable(self._session, tensors(feeds), tensors(fetches), ops)
+        names = (map(tensor_name, feeds), map(tensor_name, fetches), map(node_name, targets))
+        return compat.make_callable(self._session, *map(list, names))
 
     def build_slices(self) -> Slices:
         """Returns the slices of federated select. Call it once the client init has been saved."""

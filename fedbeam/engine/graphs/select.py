@@ -16,7 +16,7 @@ _STRING = AttrValue(type=pb.DT_STRING)
 
 
 def replace_serve_slices(definition: GraphDef, folder: str) -> list[str]:
-    """Rewrites the graph, and returns the ids, under which nodes save their inputs in `folder`."""
+    """Rewrites the graph, and returns each node's id, which also names its file in `folder`."""
     sites = separate_sites(definition, lambda node: node.op == SERVE_SLICES)
     ids = [f"slices-{number}" for number in range(len(sites))]
     for site, served_at in zip(sites, ids, strict=True):

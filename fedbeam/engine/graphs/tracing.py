@@ -20,8 +20,7 @@ from fedbeam.engine.graphs.graph import (
     constant_value,
     data_inputs,
     find_restores,
-    node_name,
-    output_index,
+    tensor_name,
 )
 from fedbeam.errors import DataError
 from fedbeam.protos.graphs_pb2 import FunctionDef, NodeDef
@@ -35,11 +34,13 @@ _V = TypeVar("_V")
 
 @dataclasses.dataclass(frozen=True)
 class _Handle:
+    """Stands for a variable itself, as opposed to its value."""
+
     variable: str
 
 
 _Outputs = Mapping[int, _V | _Handle]
-"""A node's outputs by index. One that is not listed is like the first."""
+"""A node's outputs by index. An output that is not listed has the value of the first."""
 
 
 class _Walker(abc.ABC, Generic[_V]):
@@ -60,22 +61,30 @@ class _Walker(abc.ABC, Generic[_V]):
     def _run(
         self, nodes: list[NodeDef], outputs: dict[str, _Outputs[_V]], given: Mapping[str, _V]
     ) -> Callable[[str], _V | _Handle]:
+        """Evaluates the nodes into `outputs`, and returns a function that looks up any tensor.
+
+        The tensors in `given` have their values already.
+        """
+
         def value(reference: str) -> _V | _Handle:
-            name, index = node_name(reference), output_index(reference)
+            name, _, port = reference.partition(":")
+            index = int(port.rpartition(":")[2]) if port else 0
+            if (known := f"{name}:{index}") in given:
+                return given[known]
             of_node = outputs.get(name, {})
-            return given.get(f"{name}:{index}", of_node.get(index, of_node.get(0, self._unknown)))
+            return of_node.get(index, of_node.get(0, self._unknown))
 
         for node in nodes:
-            if node.name not in outputs and f"{node.name}:0" not in given:
-                outputs[node.name] = self._evaluate(node, list(map(value, data_inputs(node))))
+            if (name := node.name) not in outputs and f"{name}:0" not in given:
+                outputs[name] = self._evaluate(node, list(map(value, data_inputs(node))))
         return value
 
     def _evaluate(self, node: NodeDef, inputs: list[_V | _Handle]) -> _Outputs[_V]:
-        if node.op in VARIABLE_OPS:
+        if (op := node.op) in VARIABLE_OPS:
             return {0: _Handle(node.name)}
-        if node.op in PASS_THROUGH_OPS or node.op == "IdentityN":
+        if op in PASS_THROUGH_OPS or op == "IdentityN":
             return dict(enumerate(inputs))
-        if (node.op in CALL_OPS or node.op in self._graph.functions) and self._graph.callees(node):
+        if (op in CALL_OPS or op in self._graph.functions) and self._graph.callees(node):
             return self._call(self._graph.callees(node)[0], inputs)
         return self._apply(node, inputs)
 
@@ -103,6 +112,8 @@ class Held:
 
 @dataclasses.dataclass(frozen=True)
 class Sum:
+    """The sum of two symbols."""
+
     operands: frozenset["Symbol"]
 
 
@@ -116,13 +127,16 @@ Symbol = Given | Held | Sum | Constant | None
 
 
 class Trace(_Walker[Symbol]):
-    """What running V1's ops in turn leaves in each variable. `feeds` names the tensors fed."""
+    """Finds, as symbols, what a series of ops leaves in each variable and saves in its file.
+
+    `feeds` has the name to give each tensor that is fed.
+    """
 
     def __init__(self, graph: Graph, ops: Iterable[str], feeds: Mapping[str, str] | None = None):
         super().__init__(graph, None)
         self.other_ops: set[str] = set()
         """The kinds of op that it cannot follow."""
-        given = {f"{node_name(t)}:{output_index(t)}": Given(n) for t, n in (feeds or {}).items()}
+        given = {tensor_name(t): Given(n) for t, n in (feeds or {}).items()}
         for op in ops:
             nodes = graph.dependencies([op])
             given |= {
@@ -172,9 +186,9 @@ def _constant(node: NodeDef) -> Symbol:
 
 
 class Influence(_Walker[int]):
-    """What running these steps in turn saves and divides. Each step is a list of ops.
+    """Finds which restored tensors each saved tensor, and each division, depends on.
 
-    A value has a bit for each restored tensor that it depends on.
+    It runs the steps in turn, each a list of ops. A value is a set of restored tensors, as bits.
     """
 
     def __init__(self, graph: Graph, steps: Iterable[Iterable[str]]) -> None:
@@ -194,7 +208,10 @@ class Influence(_Walker[int]):
         return self._names(_union(self.saved.get(name, 0) for name in saved))
 
     def divisors(self, among: Iterable[str]) -> dict[str, set[str]]:
-        """Returns those of the tensors that alone make a divisor, each with what it divides."""
+        """Returns the tensors that are used as divisors, each with the tensors that it divides.
+
+        Only tensors in `among` count, and only divisors that depend on exactly one of them.
+        """
         names = {self._bits[name]: name for name in among if name in self._bits}
         wanted = _union(names)
         found: dict[str, set[str]] = collections.defaultdict(set)

@@ -71,10 +71,10 @@ class Plan(abc.ABC):
                     "some."
                 )
         before, after = read_state(state.savepoint), read_state(savepoint)
-        for name in newly_non_finite(before, after):
+        if diverged := newly_non_finite(before, after):
             raise RoundError(
-                f"The server step made {name} NaN or infinite. Find the uploads that stand out "
-                "and run the round again with --exclude, or lower the plan's learning rate."
+                f"The server step made {diverged[0]} NaN or infinite. Find the uploads that stand "
+                "out and run the round again with --exclude, or lower the plan's learning rate."
             )
         return StepResult(savepoint, metrics, distance(before, after))
 

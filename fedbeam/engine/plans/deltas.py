@@ -33,7 +33,7 @@ def find_meaning(
     """Returns what the tensors of a plan's updates mean.
 
     Args:
-        aggregation: The plan's.
+        aggregation: What the plan does with its updates.
         server: What its server graph does with the totals.
         state: The tensors of its savepoint.
         sources: For each total that is made of one of the update's tensors, that tensor.
@@ -73,7 +73,7 @@ def find_meaning(
         )
         for weight, totals in by_weight.items()
     ]
-    # Compression after the clip could lengthen a delta, so only plain floats are held to it.
+    # Compression after clipping could lengthen a delta, so the clip is enforced only on floats.
     clipped = (
         any(_DP_STATE in name for name in into_model)
         and list(by_weight) == [None]
@@ -93,12 +93,12 @@ def find_clips(aggregation: Aggregation, state: Tensors) -> dict[tuple[str, ...]
             clip for name, clip in clips.items() if QUANTILE in name
         ],
     }
-    # Where each layer has its own norm, the whole is held to all of them together.
+    # If each layer has its own clip, the whole delta is checked against their combined norm.
     return {names: math.hypot(*norms) for names, norms in groups.items() if names and norms}
 
 
 class PlanDeltas:
-    """The `DeltaReader` of a plan. If it trains nothing, its arrays or sums stand for a delta."""
+    """The `DeltaReader` of a plan. If the plan trains nothing, its sums count as the delta."""
 
     def __init__(
         self, aggregation: Aggregation, try_alone: Callable[[Update], Tensors] | None

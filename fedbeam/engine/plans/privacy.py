@@ -28,7 +28,7 @@ _DIGITS = 5
 
 
 class _NoBound(Exception):
-    """The message says why."""
+    """No privacy bound is known for the plan. The message says why."""
 
 
 def read_event(plan: Plan, state: Tensors, limits_participations: bool) -> Event:
@@ -59,15 +59,13 @@ def release_event(query: "Query") -> Event:
             return Event.unbounded("its plan releases a table with no noise")
         # Selection takes half, and is calibrated for removing a client. Replacing one costs twice.
         times = 1.5 if table.privacy.mode == "selection" else 1
-        epsilon, delta = (
-            epsilon + times * table.privacy.epsilon,
-            delta + times * table.privacy.delta,
-        )
+        epsilon += times * table.privacy.epsilon
+        delta += times * table.privacy.delta
     return Event.release(epsilon, delta)
 
 
 def not_covered(plan: Plan) -> list[str]:
-    """Returns the metrics and the state of a DP plan that follow clients' figures with no noise."""
+    """Returns a DP plan's metrics and state tensors that depend on clients' data with no noise."""
     metrics = [n for n in plan.metrics if not any(part in n for part in _COVERED_METRICS)]
     # TFF's adaptive zeroing, for one, follows a quantile of the updates' sizes.
     estimates = [n for n in plan.state if n.endswith("/current_estimate") and QUANTILE not in n]
@@ -75,7 +73,7 @@ def not_covered(plan: Plan) -> list[str]:
 
 
 def _find_query(plan: Plan, state: Tensors) -> Tensors:
-    """Returns the tensors of the plan's one DP query, once its assumptions are seen to hold."""
+    """Returns the tensors of the plan's one DP query, after checking what its bound assumes."""
     if plan.noise.fixed:
         raise _NoBound("its plan fixes the seed of its noise, so anyone can subtract it")
     roots = [name.removesuffix(_EVENT) for name in state if name.endswith(f"/{_EVENT}")]
@@ -98,8 +96,8 @@ def _gaussian_event(plan: Plan, state: Tensors, query: Tensors, allowance: float
         for name in state
         if "/dp_event/" in name and name.endswith("/class_name")
     ]
-    for kind in sorted(set(kinds) - {"GaussianDpEvent", "ComposedDpEvent"}):
-        raise _NoBound(f"its plan's event is {kind[:60]}, which fedbeam cannot account for")
+    if other := min(set(kinds) - {"GaussianDpEvent", "ComposedDpEvent"}, default=None):
+        raise _NoBound(f"its plan's event is {other[:60]}, which fedbeam cannot account for")
     sums = [name.removesuffix("l2_norm_clip") for name in query if name.endswith("l2_norm_clip")]
     if not (
         len(sums) == kinds.count("GaussianDpEvent") == len(find_clips(plan.aggregation, state))
@@ -117,7 +115,7 @@ def _tree_event(query: Tensors, allowance: float, limits_participations: bool) -
     if any(len(each) != 1 for each in found) or any("indicator" in name for name in query):
         raise _NoBound("its plan's DP-FTRL restarts its tree or adapts its clip")
     [clip], [stddev], [seeds], [levels] = found
-    # A chosen seed is there twice, and the clock's has a part that is below a billion.
+    # TensorFlow Privacy stores a given seed twice. One from the clock has a part below a billion.
     if seeds[0] == seeds[1] or abs(seeds).min() < _LEAST_SECRET_SEED:
         raise _NoBound(
             "its DP-FTRL seed was chosen, or comes from the clock, where `fedbeam compile` "

@@ -30,7 +30,7 @@ from fedbeam.protos.graphs_pb2 import GraphDef
 if TYPE_CHECKING:
     from fedbeam.engine.graphs.runtime import GraphSession
 
-# Only whether it is empty matters to a graph. A fixed one keeps replays exact.
+# A graph only asks whether the token is empty, and a fixed one keeps replays exact.
 _SESSION_TOKEN = "fedbeam"
 # The placeholders of a flattened graph.
 _FLAT_FEEDS = [f"fedbeam_{name}" for name in ("token", "state", "totals", "output", "unused")]
@@ -353,8 +353,8 @@ class _Analysis:
                 plain |= {variable, merged_into[name]}
             else:
                 others.append(name)
-        for name in sorted(set(channels) - set(inputs)):
-            raise PlanError(f"its side channel {name} does not go into the partial unchanged")
+        if lost := set(channels) - set(inputs):
+            raise PlanError(f"its side channel {min(lost)} does not go into the partial unchanged")
 
         def other_variables(trace: Trace) -> list[str]:
             changed = (v for v, symbol in trace.variables.items() if not isinstance(symbol, Given))
@@ -369,7 +369,9 @@ class _Analysis:
         self.held = {name: symbol.variable for name, symbol in saved if isinstance(symbol, Held)}
         """For each total that is no plain sum, its variable."""
         self.shard_variables = floats(other_variables(added))
+        """The float variables that adding an update changes, apart from the plain sums."""
         self.merge_variables = floats(other_variables(merged))
+        """The same for merging a partial."""
         starts = [started.variables.get(merged_into.get(each.total.name, "")) for each in sums]
         self.merge_is_plain_sum = not (
             reason or channels or merged.other_ops or other_variables(merged)
@@ -378,7 +380,7 @@ class _Analysis:
 
 
 def _addend(variable: str, symbol: Symbol) -> str:
-    """Returns the name of the tensor that is added to the variable, or else ""."""
+    """Returns the name of the restored tensor that is added to the variable, or "" if none is."""
     if isinstance(symbol, Sum) and Held(variable) in symbol.operands:
         for operand in symbol.operands:
             if isinstance(operand, Given):
