@@ -198,9 +198,9 @@ def _eligible(run: Run, round: int, config: RoundConfig, source: _ClientSource) 
     everyone, settings = source.population, config.settings
     if not settings.max_participations or run.is_committed(round):
         return everyone
-    left = everyone.only(
-        Participants(run, round, config).allows([c.name for c in everyone.clients])
-    )
+    by_name = {client.name: client for client in everyone.clients}
+    allowed = Participants(run, round, config).allowed(list(by_name))
+    left = Population([by_name[name] for name in allowed], everyone.ignored)
     if len(left.clients) < settings.min_clients:
         raise RoundError(
             f"Round {round} needs {settings.min_clients} clients, but only {len(left.clients)} of "

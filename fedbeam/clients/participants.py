@@ -1,7 +1,6 @@
 """Which clients `--max-participations` still lets into a round."""
 
 import itertools
-from collections.abc import Iterable, Sequence
 
 from fedbeam.runs import participations
 from fedbeam.runs.config import RoundConfig
@@ -15,12 +14,12 @@ class Participants:
         self.limit = config.settings.max_participations
         self._counts = participations.counts_before(run, round) if self.limit else None
 
-    def allows(self, clients: Sequence[str]) -> Iterable[bool]:
-        """Returns, for each client, whether it may take part in the round."""
+    def allowed(self, clients: list[str]) -> list[str]:
+        """Returns those of the clients that may take part in the round."""
         if self.limit is None or self._counts is None:
-            return itertools.repeat(True, len(clients))
-        return self._counts.of(clients) < self.limit
+            return clients
+        return list(itertools.compress(clients, self._counts.of(clients) < self.limit))
 
     def refusal(self, client: str) -> str | None:
         """Returns the reason for which the round would reject this client, if it would."""
-        return None if all(self.allows([client])) else participations.explain_exhausted(self.limit)
+        return None if self.allowed([client]) else participations.explain_exhausted(self.limit)

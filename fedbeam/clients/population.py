@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import hashlib
 import heapq
-import itertools
 import numbers
 import re
 import unicodedata
@@ -35,10 +34,6 @@ class Population:
 
     clients: list[Client]
     ignored: list[str]
-
-    def only(self, kept: Iterable[bool]) -> "Population":
-        """Returns the population of those clients for which `kept` is true."""
-        return Population(list(itertools.compress(self.clients, kept)), self.ignored)
 
     def sample(self, count: int, seed: int, round: int) -> list[Client]:
         """Returns a round's clients. The draw is by hash, so no library's version changes it."""

@@ -107,9 +107,9 @@ class OpenRound:
         """Whether the round takes an update from this client, or from one that has no name."""
         if client is None or not self.inbox.has_room:
             return self.inbox.has_room
-        in_cohort = self.secure and client in self.secure.counted
-        has_uploaded = in_cohort or (not self.secure and self.inbox.has(client + _SUFFIX))
-        return not (has_uploaded or self.participants.refusal(client))
+        if self.secure:
+            return client not in self.secure.counted
+        return not (self.inbox.has(client + _SUFFIX) or self.participants.refusal(client))
 
     def has_file(self, name: str) -> bool:
         return name in self._files
