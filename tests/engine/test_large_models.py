@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.function import Defun
 
 import fedbeam
 from fedbeam.compat.tensorflow import uses_onednn
@@ -44,6 +45,19 @@ def test_files_go_through_disk_and_leave_nothing(name, tmp_path, temporary, monk
     assert snapshot(on_disk / "clients") == snapshot(in_memory / "clients")
     assert savepoint_path(on_disk, 2).read_bytes() == savepoint_path(in_memory, 2).read_bytes()
     assert not list(temporary.glob("fedbeam*"))
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_a_function_that_is_called_by_name_gives_the_same_bytes(noisy, tmp_path, monkeypatch):
+    @Defun(tf.float32, tf.float32)
+    def step(state, total):
+        return state - 0.1 * total + (tf.random.normal([3], seed=1) if noisy else 0)
+
+    zeros = {name: np.zeros(3, "f4") for name in "ab"}
+    SmallRun(tmp_path, v1_plan(zeros, apply=step), zeros).upload({"x": 1, "y": 0.3}).round()
+    treat_as_large(monkeypatch)
+
+    assert fedbeam.replay(tmp_path).ok
 
 
 @pytest.mark.parametrize("kind", ["fast", "v2"])

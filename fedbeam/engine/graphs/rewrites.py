@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, output_index
+from fedbeam.engine.graphs.graph import CALL_OPS, Graph, bodies, node_name, output_index
 from fedbeam.protos.graphs_pb2 import AttrValue, FunctionDef, GraphDef, NodeDef
 from fedbeam.protos.tensors_pb2 import DT_FLOAT, DT_INT64
 
@@ -61,6 +61,20 @@ def fill_large_constants(definition: GraphDef) -> None:
                 definition.node.add(name=name, op="Const", input=node.input, attr=attr)
             attr = {"T": AttrValue(type=DT_FLOAT), "index_type": AttrValue(type=DT_INT64)}
             node.CopyFrom(NodeDef(name=node.name, op="Fill", input=parts, attr=attr))
+
+
+def inline_pure_calls(definition: GraphDef) -> None:
+    """Has TensorFlow inline each function without state that the graph calls by name.
+
+    Otherwise the savepoint may be written while the call still holds its arguments, which are two
+    models. A function with state is left alone, as its copies would not share a random stream.
+    """
+    from fedbeam.compat.tensorflow import op_definition
+
+    graph = Graph(definition)
+    for node in (node for node in definition.node if node.op in graph.functions):
+        if not any(op_definition(each.op).is_stateful for each in graph.with_callees([node])):
+            node.attr["_lower_as_multi_device_function"].b = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,8 +149,8 @@ def avoid_onednn(definition: Any) -> None:
 
     from fedbeam.compat.tensorflow import onednn_dtypes, op_definition
 
-    bodies = [function.node_def for function in definition.library.function]
-    for number, node in enumerate(itertools.chain(definition.node, *bodies)):
+    all_nodes = [node for _, nodes in bodies(definition) for node in nodes]
+    for number, node in enumerate(all_nodes):
         if node.op in CALL_OPS:  # A call has its own optimizer, which fuses ops into oneDNN's.
             config = tf.compat.v1.ConfigProto.FromString(node.attr["config_proto"].s)
             options = config.graph_options.rewrite_options

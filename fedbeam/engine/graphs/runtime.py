@@ -20,7 +20,12 @@ from fedbeam.engine.graphs.callbacks import replace_appending_ops
 from fedbeam.engine.graphs.child import run_in_child
 from fedbeam.engine.graphs.graph import CALL_OPS, Graph, node_name, tensor_name
 from fedbeam.engine.graphs.noise import find_noise, seed_random_ops
-from fedbeam.engine.graphs.rewrites import avoid_onednn, fill_large_constants, order_reads_first
+from fedbeam.engine.graphs.rewrites import (
+    avoid_onednn,
+    fill_large_constants,
+    inline_pure_calls,
+    order_reads_first,
+)
 from fedbeam.engine.graphs.select import SERVE_SLICES, replace_serve_slices
 from fedbeam.engine.server_step import Slices
 from fedbeam.errors import GraphError, PlanError, StorageError
@@ -94,6 +99,7 @@ class GraphRunner:
         definition.CopyFrom(self._definition)
         if on_disk:
             fill_large_constants(definition)
+            inline_pure_calls(definition)
         served_at_ids = replace_serve_slices(definition, files.folder) if self._selects else []
         if self.noise.secret and not self.noise.unseedable:
             seed_random_ops(definition, seed)
