@@ -28,7 +28,7 @@ from tests.support import cloud, plans
 DELAY = 0.03
 # What an emulator cannot tell, the sizing table assumes.
 START_UP_SECONDS = 120
-LISTING_SECONDS_PER_UPLOAD = 0.025 / 1000
+LISTING_SECONDS_PER_UPLOAD = 0.04 / 1000
 BYTES_PER_CORE_SECOND = 250e6
 FOLD_SECONDS_AIMED_AT = 60
 
