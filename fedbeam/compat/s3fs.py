@@ -5,6 +5,8 @@ from typing import Any
 
 import s3fs
 
+_DATE = re.compile(rb"<LastModified>[^<]*</LastModified>")
+
 
 class S3FileSystem(s3fs.S3FileSystem):
     """s3fs without its retries, which would multiply with ours."""
@@ -30,6 +32,4 @@ class S3FileSystem(s3fs.S3FileSystem):
 
 def _drop_dates(response_dict: dict[str, Any], **_: Any) -> None:
     """Takes the dates out of a listing: parsing them is three quarters of its time."""
-    response_dict["body"] = re.sub(
-        rb"<LastModified>[^<]*</LastModified>", b"", response_dict["body"]
-    )
+    response_dict["body"] = _DATE.sub(b"", response_dict["body"])

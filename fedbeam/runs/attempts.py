@@ -203,10 +203,13 @@ class Shard:
         # A runner may fold a shard twice, even at once, and an upload may change in between.
         name, workspace = f"{self.position:04d}-{records.new_id()}", self.attempt.workspace
         data = records.dump(verdicts)
+
+        def write_partial() -> None:
+            if content:
+                workspace.write(f"partials/{name}", content, durable=False)
+
         workspace.together(
-            lambda: (
-                workspace.write(f"partials/{name}", content, durable=False) if content else None
-            ),
+            write_partial,
             lambda: workspace.write(f"verdicts/{name}.json", data, durable=not self.committed),
         )
         return Partial(

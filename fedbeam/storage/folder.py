@@ -240,7 +240,7 @@ class Folder:
         map_on_threads(lambda path: self.write(path, files[path], temp_dir=temp_dir), files)
 
     def together(self, *requests: Callable[[], Any]) -> Sequence[Any]:
-        """Returns the results of requests whose order is of no account, after one round trip."""
+        """Makes requests that do not depend on each other at once, and returns their results."""
         return map_on_threads(operator.call, requests, 1 if self.is_local else _MAX_REQUESTS)
 
     @retried
