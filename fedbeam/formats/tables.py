@@ -29,7 +29,10 @@ _LINES_BEFORE_HEADER, _HEAD_CHARACTERS, _MAX_CELLS = 20, 1 << 18, 1 << 25
 _INTEGER = re.compile(r"([+-]?[0-9]{1,20})(?:[.,]0{1,2})?")
 _REAL = re.compile(r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)", re.I)
 _AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_TOTALS = ("Total", "TOTAL", "Grand Total")
+# What spreadsheets and pandas call a row of totals. In lower case these are ordinary words.
+_TOTAL = re.compile(
+    r"(?=[A-Z])(?i:(grand |sub)?total[se]?|totaal|sum|all|(gesamt)?(summe|ergebnis)|gesamt):?"
+)
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -112,18 +115,26 @@ def _read_csv(data: bytes, wanted: Mapping[str, TensorSpec] | None) -> dict[str,
         name: _parse_column(cells.pop(name), name, dtypes[name], separator, lines)
         for name in dtypes
     }
-    if len(lines) > 2 and _ends_in_total(found.values()):
+    if len(lines) > 1 and _ends_in_total(found.values()):
         raise DataError(f"line {lines[-1]} is the total of those above it. Delete that row")
     return {name: columns.from_array(array) for name, array in found.items()}
 
 
 def _ends_in_total(table: Collection[np.ndarray]) -> bool:
+    """Whether the last row adds up the others, and is named as a total or not at all."""
+    labels = [each[-1].strip() for each in table if each.dtype == STRING]
     with np.errstate(all="ignore"):
-        return any(each[-1] in _TOTALS for each in table if each.dtype == STRING) and any(
-            each[-1] and math.isclose(each[-1], each[:-1].sum(dtype=float), rel_tol=1e-6)
+        adds_up = [
+            math.isclose(each[-1], each[:-1].sum(dtype=float), rel_tol=1e-6)
             for each in table
-            if each.dtype != STRING
-        )
+            if each.dtype != STRING and each[-1]
+        ]
+    # Two rows are often equal by chance, and an empty key may be a real one.
+    rows, is_named = len(next(iter(table))), any(map(_TOTAL.fullmatch, labels))
+    if is_named and rows > 2:
+        return any(adds_up)
+    is_blank = bool(labels) and not any(labels)
+    return (is_named or (is_blank and rows > 2)) and bool(adds_up) and all(adds_up)
 
 
 def _decode(data: bytes) -> str:

@@ -143,6 +143,11 @@ FAULTY = {
     "short": (CSV[:-3], "line 4 has 2 cells"),
     "quote": (CSV.replace("NA", '"NA'), "misplaced quote"),
     "total": (CSV + "Total,2999,3.625\n", "line 5 is the total"),
+    **{
+        f"total-{label}": (CSV + f"{label},2999,3.625\n", "line 5 is the total")
+        for label in ("", "Totals:", "SUM", "All", "Gesamtergebnis")
+    },
+    "total-of-one": ("word,count,seconds\nb,2,0.5\nTotal,2,0.5\n", "line 3 is the total"),
     "joined": (CSV + CSV, "line 5 repeats the header"),
     "rows": ("word,count,seconds" + "\n" * 4 * MAX_ROWS, "more than 1,048,576 rows"),
     "null": (as_parquet(TABLE | {"word": ["café", None, "b"]}), "word has missing values"),
@@ -164,6 +169,11 @@ def test_a_faulty_table_names_the_cause_and_quotes_no_cell(name):
 
 def test_a_table_with_a_brace_where_safetensors_has_one_is_a_table():
     assert UploadReader(columns={}).open(b"key,sum\n{a},1\n").tensor("key").tolist() == [b"{a}"]
+
+
+@pytest.mark.parametrize("last", ["total,2,1.0", "Allen,2,1.0", ",2,9.0", "Total,5,9.0"])
+def test_a_last_row_that_only_resembles_a_total_counts(last):
+    assert len(read(f"word,count,seconds\na,1,0.5\nb,1,0.5\n{last}\n")["word"]) == 3
 
 
 def test_a_file_of_blanks_has_no_header():
