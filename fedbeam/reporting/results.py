@@ -48,6 +48,13 @@ class ColumnNoise:
     stddev: float
     threshold: float | None
 
+    def describe(self, column: str) -> str:
+        hidden = f" Groups below {self.threshold:,.6g} are left out." if self.threshold else ""
+        return (
+            f"{column} has {self.mechanism.capitalize()} noise with a standard deviation of "
+            f"{self.stddev:,.5g}.{hidden}"
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class LargestGroups:
@@ -92,14 +99,7 @@ class LargestGroups:
         """Yields sentences on what the figures leave out, and on how far they may be off."""
         if self.by_graph:
             yield "The plan's result graph made these figures from the released sums."
-        for name, noise in self.noise.items():
-            hidden = (
-                f" Groups below {noise.threshold:,.6g} are left out." if noise.threshold else ""
-            )
-            yield (
-                f"{name} has {noise.mechanism.capitalize()} noise with a standard deviation of "
-                f"{noise.stddev:,.5g}.{hidden}"
-            )
+        yield from (noise.describe(name) for name, noise in self.noise.items())
         if not self.noise and self.sums:
             yield "The sums have no noise."
         if (self.min_contributors or 0) > 1:
@@ -176,6 +176,14 @@ def largest_groups(run: Run, round: int, count: int) -> list[LargestGroups]:
     ]
 
 
+def describe_noise(plan: bytes, checkpoint: bytes) -> list[str]:
+    """Returns a sentence on each noisy sum that an analytics plan would release."""
+    opened = open_plan(plan)
+    assert isinstance(opened, QueryPlan)
+    tables = opened.query(opened.prepare(checkpoint, Seed.draw()).intermediate or b"").tables
+    return [noise.describe(name) for table in tables for name, noise in _noise_of(table).items()]
+
+
 def _saved_tables(
     result: Result, tables: Sequence[Table]
 ) -> Iterator[tuple[Table, dict[str, Column], list[str]]]:
@@ -207,19 +215,23 @@ def _largest(
         rows = np.array(ranked[:count], int)
     # Not Arrow's `take`, whose module is slow to import.
     cells = [[each[row : row + 1].tolist()[0] for each in found.values()] for row in rows]
-    noises = table.calibration.sums if table.calibration else ()
     return LargestGroups(
         round=round,
         groups=size,
         keys=[name for name in found if name not in sums],
         sums=sums,
         rows=[list(map(_plain, row)) for row in cells],
-        noise={
-            field.output.name: ColumnNoise(each.mechanism, each.stddev, each.threshold)
-            for field, each in zip(table.sums, noises, strict=False)
-        },
+        noise=_noise_of(table),
         min_contributors=table.minimum or None,
     )
+
+
+def _noise_of(table: Table) -> dict[str, ColumnNoise]:
+    noises = table.calibration.sums if table.calibration else ()
+    return {
+        field.output.name: ColumnNoise(each.mechanism, each.stddev, each.threshold)
+        for field, each in zip(table.sums, noises, strict=False)
+    }
 
 
 def _table_columns(result: Result, table: Table) -> dict[str, Column]:

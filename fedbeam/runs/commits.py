@@ -195,5 +195,5 @@ def _prove_conditional_create(folder: Folder, workspace: str) -> None:
 
 def already_a_run(folder: Folder) -> RunError:
     return RunError(
-        f"{folder} already holds a run. Go on with `fedbeam round`, or choose another folder."
+        f"{folder} already holds a run. To go on with it, skip `init`. Or choose another folder."
     )

@@ -142,6 +142,21 @@ def test_each_release_goes_into_the_total_until_the_budget_stops_it(tmp_path, cl
     assert fedbeam.run_round(run, 2).commit.spent.total.epsilon == pytest.approx(2, abs=0.01)
 
 
+def test_compile_tells_the_noise_and_threshold_that_a_round_then_has(tmp_path, cli):
+    (query := tmp_path / "query.toml").write_text(
+        'collection = "app:/words"\nkeys = { word = "string" }\n'
+        'sums = { count = { type = "int64", max = 5 } }\n'
+        "privacy = { epsilon = 1.0, delta = 1e-6, max_groups = 3 }\n"
+    )
+    told = cli("compile", query, "--out", tmp_path).out.splitlines()[-1]
+    fedbeam.init_run(run := tmp_path / "run", plan=tmp_path / "plan.pb", min_clients=1)
+    upload(run, [words(a=1)], 1)
+    fedbeam.run_round(run)
+
+    assert "Groups below" in told
+    assert told in cli("status", run).out
+
+
 def test_fork_watch_and_expire_work_as_for_any_run(tmp_path, cli):
     run, fork = start(tmp_path / "run", COUNTS | {"min_contributors": 2}), tmp_path / "fork"
     for round in (1, 2):

@@ -56,12 +56,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _compile_query(arguments: argparse.Namespace) -> None:
     from fedbeam.compiler.query import compile_query
+    from fedbeam.reporting.results import describe_noise
 
     for name in ("preprocess", "selector", "no_tflite", "phase"):
         if getattr(arguments, name) not in (None, False, "v2"):
             raise UsageError(f"--{name.replace('_', '-')} does not go with a query. Leave it out.")
-    compile_query(arguments.source, arguments.out, storage_options=arguments.storage_options)
+    options = arguments.storage_options
+    plan, checkpoint = compile_query(arguments.source, arguments.out, storage_options=options)
     _say_compiled("an analytics", arguments)
+    say(*describe_noise(plan.SerializeToString(), checkpoint))
 
 
 def _compile_process(arguments: argparse.Namespace) -> None:
