@@ -1,8 +1,10 @@
 import base64
 import gzip
-import multiprocessing
+import json
 import os
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -96,18 +98,30 @@ def test_a_store_never_sees_the_session_token_of_other_keys(s3, name, monkeypatc
         assert proxy.configure()["with_header"] == 0
 
 
+FORK_AND_DOWNLOAD = """
+import json, multiprocessing, os, sys
+from fedbeam.storage import open_folder
+
+def download():
+    assert list(open_folder(sys.argv[1], json.loads(sys.argv[2])).read_each({"f": 1}, 9)) == [b"1"]
+
+download()
+child = multiprocessing.get_context("fork").Process(target=download)
+child.start()
+child.join(120)
+status = 0 if child.exitcode == 0 else 1
+child.kill()
+os._exit(status)
+"""
+
+
 def test_a_forked_process_can_download(store, name):
-    def download():
-        assert list(store.folder(name).read_each({"f": 1}, 9)) == [b"1"]
+    (folder := store.folder(name)).write("f", b"1")
+    # Not a fork of this process: a child that closes fsspec's event loop takes the sockets out of
+    # the epoll set that it shares with its parent, whose next request then waits for ever.
+    command = [sys.executable, "-c", FORK_AND_DOWNLOAD, folder.url, json.dumps(store.options)]
 
-    store.folder(name).write("f", b"1")
-    download()
-    child = multiprocessing.get_context("fork").Process(target=download, daemon=True)
-    child.start()
-    child.join(120)
-    child.kill()
-
-    assert child.exitcode == 0
+    assert subprocess.run(command, timeout=240).returncode == 0
 
 
 def test_an_option_that_only_fsspec_knows_is_honoured(s3, name):
