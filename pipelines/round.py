@@ -215,9 +215,10 @@ def run_attempt(attempt: Attempt, launcher: Launcher, progress: Progress | None)
     if commit.attempt != attempt.id:
         attempt.discard()
         return already_done(run, attempt.round)
-    return run.folder.together(lambda: round_result(run, commit, Expiry()), attempt.discard_rivals)[
-        0
-    ]
+    result, _ = run.folder.together(
+        lambda: round_result(run, commit, Expiry()), attempt.discard_rivals
+    )
+    return result
 
 
 def already_done(run: Run, round: int) -> RoundResult:
